@@ -1,7 +1,6 @@
-"""What a sweep and the searches share: stored rows, running trials, and the finals."""
+"""What a sweep and the searches share: stored rows and running trials."""
 
 import base64
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -19,16 +18,10 @@ from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster, Finished, Placed, Waiting
 from orchestrator.core.trial import FINDINGS, Trial
 from orchestrator.driver import store, timing
-from orchestrator.driver.conduct import eager_twin, measure_again
+from orchestrator.driver.conduct import eager_twin
 from orchestrator.driver.scheduler import Scheduler, Script
 
 _MOST_CPUS_PER_GPU = 8
-_MOST_FINALISTS = 4
-_MOST_FINALS = 3
-# A trial this close to the best is a finalist, however steady its runs were.
-_CLOSE = 0.1
-# A tie-break aims to rule out a rival that is this much better, in at most so many times the runs.
-_RESOLUTION, _LONGEST_TIE_BREAK = 0.03, 5
 
 
 class Observer(Protocol):
@@ -54,7 +47,7 @@ class Campaign:
         self.stored = store.read(writer.folder)
         # This command's rows, new or resumed.
         self.trials: dict[str, Trial] = {}
-        self._specs: dict[str, Spec] = {}
+        self.specs: dict[str, Spec] = {}
         self._machine_types = {machine_type(machine) for machine in cluster.machines}
         self._fingerprint = cache(lambda n: sources.fingerprint(sources.locate(n, Path.cwd())))
 
@@ -85,7 +78,7 @@ class Campaign:
             )
         )
         if holds:
-            self.trials[trial.id], self._specs[trial.id] = trial, spec
+            self.trials[trial.id], self.specs[trial.id] = trial, spec
         return trial if holds else None
 
     def record(self, spec: Spec, trial: Trial, *, announce: bool = True) -> Trial:
@@ -94,7 +87,7 @@ class Campaign:
         if trial.runs and twin and (eager := self.trials.get(twin.id)) and eager.runs:
             timing.add_payback(trial, eager.metrics["step_time_s"])
         stored = self._writer.append(trial)
-        self.trials[trial.id], self._specs[trial.id] = stored, spec
+        self.trials[trial.id], self.specs[trial.id] = stored, spec
         if announce:
             self.observer.trial_finished(stored)
         return stored
@@ -104,42 +97,6 @@ class Campaign:
 
     def ranked(self, keep: Callable[[Trial], bool] = lambda trial: True) -> Ranked:
         return Ranked(filter(keep, self.trials.values()), study=self.study)
-
-    def finals(self, also: Sequence[Trial] = (), *, break_ties: bool = False) -> None:
-        """The best of many noisy measurements is partly the luckiest, so it is measured again."""
-        for _ in range(_MOST_FINALS):
-            ranked = self.ranked()
-            if len(ranked.contenders) < 2 or not self.study.goals[0].follows_step_time:
-                return
-            due = {
-                trial.id: trial
-                for trial in [*self._leaders(ranked), ranked.baseline, *also]
-                if trial and self.trials[trial.id].stage == "full" and len(trial.runs) > 1
-            }
-            if not due:
-                return
-            self.observer.say(f"Measuring {len(due)} finalist{'s' * (len(due) > 1)} again, alone")
-            finalists = [(self._specs[id_], trial) for id_, trial in due.items()]
-            factors = _tie_break(ranked) if break_ties else {}
-            runs = {t.id: spec.measure.repeats * factors.get(t.id, 1) for spec, t in finalists}
-            self.run([measure_again(finalists, runs)])
-            self._record_again(due)
-            also = ()
-
-    def _record_again(self, finalists: dict[str, Trial]) -> None:
-        """Also the rows whose payback is reckoned against one of them."""
-        for id_, spec in self._specs.items():
-            twin, trial = eager_twin(spec), self.trials[id_]
-            if id_ in finalists or (trial.runs and twin and twin.id in finalists):
-                self.record(spec, trial, announce=False)
-
-    def _leaders(self, ranked: Ranked) -> list[Trial]:
-        best, *others = ranked.contenders[:_MOST_FINALISTS]
-        top, tied = self.study.scores(best.metrics)[0], {trial.id for trial in ranked.ties}
-        close = top - _CLOSE * abs(top)
-        return [best] + [
-            t for t in others if t.id in tied or self.study.scores(t.metrics)[0] >= close
-        ]
 
     def _on_event(self, event: Placed | Waiting | Finished) -> None:
         if isinstance(event, Finished):
@@ -155,14 +112,3 @@ class Campaign:
                 name = f"{store.TRACES}/{event.task.spec.id}-rank{rank}.json.gz"
                 self._writer.save(name, base64.b64decode(profile["trace"]))
                 profile["trace"] = name
-
-
-def _tie_break(ranked: Ranked) -> dict[str, int]:
-    """How many times their runs the tied trials get.
-
-    It is fixed beforehand, since running until a gap shows would find gaps where there are none.
-    """
-    doubt = max(((ranked.against_best(trial).high or 1) - 1 for trial in ranked.ties), default=0)
-    factor = min(math.ceil((doubt / _RESOLUTION) ** 2), _LONGEST_TIE_BREAK)
-    tied = [*ranked.contenders[:1], *ranked.ties] if doubt > _RESOLUTION else []
-    return {trial.id: factor for trial in tied}

@@ -9,6 +9,7 @@ from orchestrator.core.trial import Trial
 from orchestrator.driver import timing
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.conduct import conduct, eager_twin
+from orchestrator.driver.finals import hold_finals
 from orchestrator.driver.scheduler import Request, Script
 
 # Trials whose repeats take turns. Stopping a sweep loses the runs of at most about this many.
@@ -33,7 +34,7 @@ def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
         campaign.record(point.spec, trial)
 
     campaign.run(map(script, to_run.values()), _COHORT)
-    campaign.finals()
+    hold_finals(campaign)
 
 
 def _payback(trial: Trial, twin: Spec, repeats: int) -> Script[None]:

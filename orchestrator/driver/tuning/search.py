@@ -14,6 +14,7 @@ from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.conduct import conduct
+from orchestrator.driver.finals import hold_finals
 from orchestrator.driver.scheduler import Script
 from orchestrator.driver.tuning import derive
 from orchestrator.driver.tuning.effects import effects
@@ -61,7 +62,7 @@ class Search:
             raise ConfigError(f"no configuration can run. {causes}")
         like_for_like = campaign.ranked(self._has_the_base_batch).best
         also = [like_for_like] if self._derived and like_for_like else []
-        campaign.finals(also, break_ties=self._may_overrun)
+        hold_finals(campaign, also, break_ties=self._may_overrun)
         self._study.search = {
             "size": self._space.size,
             "skipped": dict(skipped),
