@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from orchestrator import Results, Trial
 from orchestrator.cli import main
-from orchestrator.report import formats
+from orchestrator.report import formats, labels
 from orchestrator.report.scaling import scaling
 
 
@@ -120,3 +120,7 @@ def test_a_terminal_gets_colour_unless_told_otherwise(tmp_path, capsys, monkeypa
     monkeypatch.setenv("NO_COLOR", no_colour)
     main(["report", stored(tmp_path, [ok("a", 1.0)])])
     assert ("\x1b[" in capsys.readouterr().out) == (not no_colour)
+
+
+def test_equal_values_of_different_types_get_a_column():
+    assert labels.varying([{"a": value, "b": 1} for value in (1, 1.0, True)]) == ["a"]

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from itertools import chain, repeat
-from operator import eq, itemgetter
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from orchestrator.core.trial import Trial
@@ -16,7 +16,8 @@ def varying(rows: Sequence[dict[str, Any]]) -> list[str]:
     values: dict[str, dict[str, set[str]]] = {}
     for key in dict.fromkeys(chain.from_iterable(rows)):
         having = [row for row in rows if key in row]
-        if all(map(eq, map(itemgetter(key), having), repeat(having[0][key]))):
+        held = list(map(itemgetter(key), having))
+        if held.count(held[0]) == len(held) and len(set(map(type, held))) == 1:  # 1 == True
             continue  # most keys, and much quicker to tell
         group = key.partition(".")[0] if "." in key else None
         for row in having:
