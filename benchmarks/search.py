@@ -48,6 +48,10 @@ def key_of(name, config):
     return " ".join(f"{key}={settings[key]}" for key in swept(name))
 
 
+def settings_in(key):
+    return dict(pair.split("=") for pair in key.split())
+
+
 def measure(name, overrides):
     with scratch() as folder:
         fixed = ["device=cpu", "verify=false", "measure.steps=15", f"output={folder}"]
@@ -68,7 +72,7 @@ def rates_of(rows):
 def record(name, rows):
     """Three runs cannot say which is best within 3%, so the top eight get nine more."""
     top = sorted(rows, key=rates_of(rows).get)[-8:]
-    settings = [dict(pair.split("=") for pair in key.lower().split()) for key in top]
+    settings = [settings_in(key.lower()) for key in top]
     overrides = [line for line in GRIDS[name] if "," not in line]
     overrides += [f"{key}={','.join(one[key] for one in settings)}" for key in swept(name)]
     overrides += [f"zip=[{','.join(swept(name))}]", "measure.repeats=9"]
@@ -91,7 +95,7 @@ def ours_with_noise(name, rows, rates, seed):
 
 
 def tpe(name, rows, rates, seed):
-    pairs = [dict(pair.split("=") for pair in key.split()) for key in rows]
+    pairs = [settings_in(key) for key in rows]
     levels = {key: list(dict.fromkeys(pair[key] for pair in pairs)) for key in swept(name)}
     sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
