@@ -1,10 +1,11 @@
 """On real runs: are identical configurations a tie, and does `compare` see 10% more work?
 
-A busy neighbour on a shared core slows an MLP, which fills the core, far more than a scan, whose
-every addition waits for the last. So the scan stands for a quiet machine.
+Neighbours on a shared host slow the MLP by sharing its core, and the GPT by sharing its cache too.
+The scan follows only the clock rate, but its page faults differ much from run to run.
 """
 
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import models
@@ -26,7 +27,9 @@ def scan():
     )
 
 
-MODELS = {"scan": scan, "mlp": lambda: models.deep_mlp(depth=4)}
+MODELS = {"mlp": lambda: models.deep_mlp(depth=4), "gpt": models.tiny_gpt, "scan": scan}
+BATCH_SIZES = {"mlp": 256, "gpt": 1, "scan": 256}
+FOR_CI = ["measure.repeats=10", "measure.steps=40"]
 
 
 def build(model, passes):
@@ -40,7 +43,8 @@ def build(model, passes):
 def sweep(folder, model, name, passes, *overrides):
     (folder / "passes").write_text(str(passes))
     fixed = ["workload=custom", "workload._target_=noise.build", f"+workload.model={model}"]
-    fixed += [f"+workload.passes={folder}/passes", "mode=infer", "batch_size=256", "device=cpu"]
+    fixed += [f"+workload.passes={folder}/passes", f"batch_size={BATCH_SIZES[model]}"]
+    fixed += ["mode=infer", "device=cpu"]
     return orchestrator.sweep([*fixed, f"output={folder}/{model}{name}", *overrides], quiet=True)
 
 
@@ -51,16 +55,19 @@ def ties(folder):
 
 def slowdowns(folder, model):
     pairs = [
-        [sweep(folder, model, f"{passes}-{n}", passes, "measure.repeats=7") for passes in (10, 11)]
+        [sweep(folder, model, f"{passes}-{n}", passes, *FOR_CI) for passes in (10, 11)]
         for n in range(TRIES)
     ]
-    times = [base.best.metrics["step_time_s"] * 1e3 for base, _ in pairs]
-    alarms = sum(compare(pairs[n - 1][0], pairs[n][0], 0.05).regressed for n in range(1, TRIES))
+    bases = [base for base, _ in pairs]
+    times = [base.best.metrics["step_time_s"] * 1e3 for base in bases]
     print(f"      {model}, unchanged: {min(times):.2f} to {max(times):.2f} ms")
-    print(f"      {model}: {alarms} false alarms in {TRIES - 1}")
-    verdicts = [compare(*pair, 0.05).changes[0].verdict for pair in pairs]
-    print(f"      {model}: {verdicts.count('unclear')} slowdowns were unclear")
-    check(f"{model}: slowdowns seen in {TRIES}", verdicts.count("slower"), at_least=18)
+    for name, as_timed in (("as timed", True), ("at equal pace", False)):
+        seen, alarms = (
+            sum(compare(*pair, 0.05, as_timed=as_timed).regressed for pair in these)
+            for these in (pairs, pairwise(bases))
+        )
+        print(f"      {model}, {name}: {seen} seen, and {alarms} false alarms in {TRIES - 1}")
+    check(f"{model}: slowdowns seen in {TRIES}", seen, at_least=18)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from helpers import ROOT
 import orchestrator
 from orchestrator.cli import main
 from orchestrator.config.schema import Config
+from orchestrator.core.spec import Measure, Spec
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -59,3 +60,9 @@ def test_results_of_format_1_open_whole():
     assert results.best.profile["bound"] == "launch"
     for name in ("table", "json", "csv", "markdown", "html"):
         assert main(["report", str(results.output), "--format", name]) == 0
+
+
+def test_configs_of_format_1_keep_their_ids():
+    for trial in orchestrator.load(ROOT / "tests/stored/format-1"):
+        nested = {"measure": Measure(**trial.config["measure"])}
+        assert Spec(**trial.config | nested).id == trial.id

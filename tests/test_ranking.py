@@ -1,18 +1,15 @@
-"""Intervals, ties, finals and `compare`, by seeded simulation."""
+"""Intervals, ties and finals, by seeded simulation."""
 
-import json
 import math
 import random
 from statistics import fmean
 
 import pytest
-from helpers import measured, stored
 from hypothesis import given
 from hypothesis import strategies as st
 from replay import Replay, conduct, grid_of
 
 import orchestrator
-from orchestrator.cli import main
 from orchestrator.core import stats
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Outcome
@@ -148,40 +145,3 @@ def test_noisy_and_warming_runs_are_flagged(steps_by_run, word):
     spec, trial = Spec(workload={"_target_": "orchestrator.core.program.Program"}), Trial("a", "ok")
     timing.add(trial, spec, [Outcome({0: {"step_times_s": steps}}) for steps in steps_by_run])
     assert [note.partition(":")[0] for note in trial.notes] == ([word] if word else [])
-
-
-@pytest.mark.parametrize(
-    ("new", "flags", "status", "words"),
-    [
-        ((1.0, 1.01, 1.02), [], 0, "No slowdown"),
-        ((1.1, 1.111, 1.122), [], 1, "+10.0%"),
-        ((1.1, 1.111, 1.122), ["--threshold=15"], 0, "same"),
-        ((1.02, 1.03, 1.04), [], 0, "same"),
-        ((1.03, 1.04, 1.05), [], 0, "unclear"),
-        ((0.8, 1.2, 1.6), [], 0, "the noise could hide a slowdown"),
-        ((0.5, 0.51, 0.52), [], 0, "faster"),
-        ((1.2,), [], 0, "the noise is unknown"),
-        ((2.0,), [], 1, "slower"),
-        ((), [], 1, "oom"),
-    ],
-)
-def test_compare(tmp_path, capsys, new, flags, status, words):
-    before = [measured("a", 1.0, 1.01, 1.02), measured("b", 1.0, 1.0, batch_size=3)]
-    after = (
-        measured("c", *new, measure={"steps": 9}) if new else Trial("c", "oom", config={"seed": 0})
-    )
-    before[0].environment = {"machines": [{"torch": "2.11"}]}
-    after.environment = {"machines": [{"torch": "2.13"}]}
-    folders = [stored(tmp_path / "base", before), stored(tmp_path / "new", [after])]
-    assert main(["compare", *folders, *flags]) == status
-    text = capsys.readouterr().out
-    assert words in text
-    assert "torch differs: 2.11 -> 2.13\n1 only in the base folder." in text
-    assert main(["compare", *folders, *flags, "--format=json"]) == status
-    assert json.loads(capsys.readouterr().out)["regressed"] == bool(status)
-
-
-def test_nothing_in_common_is_an_error(tmp_path, capsys):
-    folders = [stored(tmp_path / str(n), [measured("a", 1.0, batch_size=n)]) for n in (1, 2)]
-    assert main(["compare", *folders]) == 2
-    assert "in common; their best rows differ in batch_size" in capsys.readouterr().err

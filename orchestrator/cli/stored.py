@@ -10,7 +10,6 @@ from orchestrator.core import units
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.results import Ranked
 from orchestrator.core.units import printable
-from orchestrator.report import comparison
 from orchestrator.report.formats import csv_of, markdown_of
 from orchestrator.report.profile import profile_text
 from orchestrator.report.scaling import scaling, scaling_rows
@@ -47,6 +46,8 @@ def _report(results: Ranked, options: argparse.Namespace) -> None:
 
 
 def compare(arguments: list[str]) -> int:
+    from orchestrator.report import comparison  # loads NumPy, which a report need not wait for
+
     flags = output_flags(["table", "json"])
     parser = argparse.ArgumentParser("orchestrator compare", parents=[flags])
     parser.add_argument("base", metavar="BASE_DIR")
@@ -54,12 +55,14 @@ def compare(arguments: list[str]) -> int:
     parser.add_argument(
         "--threshold", type=float, default=5.0, metavar="PERCENT", help="of step time; 5 by default"
     )
+    parser.add_argument(
+        "--as-timed", action="store_true", help="make no allowance for the machine's pace"
+    )
     options = parser.parse_args(arguments)
     if not options.threshold >= 0:
         raise ConfigError(f"--threshold {options.threshold}: expected a percentage, 0 or more")
-    found = comparison.compare(
-        wiring.load(options.base), wiring.load(options.new), options.threshold / 100
-    )
+    base, new = wiring.load(options.base), wiring.load(options.new)
+    found = comparison.compare(base, new, options.threshold / 100, as_timed=options.as_timed)
     emit(json.dumps(found.to_dict()) + "\n" if options.format == "json" else found.text(), options)
     return int(found.regressed)
 

@@ -30,6 +30,7 @@ class Measure:
     warmup: int = setting(5, at_least=0)
     steps: int = setting(20, at_least=1)
     repeats: int = setting(3, at_least=1)
+    pace_seconds: float = setting(2.0, at_least=0)
 
 
 @dataclass
@@ -74,8 +75,10 @@ class Spec:
 
     @property
     def id(self) -> str:
-        """Equal for specs that measure the same thing. Patience and profiling change no number."""
-        return digest(asdict(replace(self, timeout=0.0, profile=False)))
+        """Equal for specs that measure the same thing. The keys left out change no metric."""
+        settings = asdict(replace(self, timeout=0.0, profile=False))
+        del settings["measure"]["pace_seconds"]
+        return digest(settings)
 
     @property
     def kind(self) -> str:

@@ -85,7 +85,18 @@ def run_of(outcome: Outcome) -> dict[str, Any]:
         run["input_wait_s"] = max(report["input_wait_s"] for report in reports)
         run["setup_time_s"] = max(report["setup_s"] for report in reports)
         run["capture_time_s"] = max(report["capture"]["seconds"] for report in reports)
+    if paces := [report["pace"] for report in reports if report.get("pace")]:
+        run["pace"] = _slowest(paces)
     return run
+
+
+def _slowest(paces: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of the ranks, in each stretch of steps."""
+    stretches = [
+        {name: round(max(rank[name] for rank in ranks), 9) for name in ranks[0]}
+        for ranks in zip(*(pace["stretches"] for pace in paces), strict=True)
+    ]
+    return {"busy": round(max(pace["busy"] for pace in paces), 3), "stretches": stretches}
 
 
 def _rates(spec: Spec, step_time: float, metrics: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`compare`: has any configuration become slower between two results folders?"""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,12 +9,14 @@ from orchestrator.core import stats, units
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.spec import Spec, digest, flatten, settings_of
 from orchestrator.core.trial import Trial
-from orchestrator.report import labels
+from orchestrator.report import drift, labels
 
 # Keys that say how to measure or report, and not what.
 _NOT_WHAT = ("measure", "verify", "profile", "peak_tflops", "price", "timeout")
 # One run says nothing of the noise between runs, so only a change beyond this is believed.
 _UNKNOWN_NOISE = 0.25
+# These change the time of the fixed work too, so allowing for the pace would hide their effect.
+_SETS_THE_PACE = ("cpu", "python", "torch")
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Change:
     verdict: str
     # The new step time over the old.
     ratio: stats.Estimate | None = None
+    # The same with no allowance for the machine's pace, where `ratio` has one.
+    as_timed: float | None = None
 
 
 @dataclass
@@ -39,29 +44,39 @@ class Comparison:
         return {"regressed": self.regressed, "changes": changes, "remarks": self.remarks}
 
     def text(self) -> str:
-        rows = [["configuration", "step time", "95% interval", "verdict"]]
+        rows = [["configuration", "step time", "95% interval", "verdict", "as timed"]]
         for change in self.changes:
             value, low, high = change.ratio or (None, None, None)
-            reach = f"{low - 1:+.1%} to {high - 1:+.1%}" if low and high else ""
-            rows.append([change.label, f"{value - 1:+.1%}" if value else "", reach, change.verdict])
+            reach = f"{_percent(low)} to {_percent(high)}" if low and high else ""
+            rows.append([change.label, _percent(value), reach, change.verdict])
+            rows[-1].append(_percent(change.as_timed))
+        if not any(change.as_timed for change in self.changes):
+            rows = [row[:-1] for row in rows]
         return units.printable("\n".join([units.aligned(rows), "", *self.remarks])) + "\n"
 
 
-def compare(base: Sequence[Trial], new: Sequence[Trial], threshold: float) -> Comparison:
+def compare(
+    base: Sequence[Trial], new: Sequence[Trial], threshold: float, *, as_timed: bool = False
+) -> Comparison:
     before, after = _by_config(base), _by_config(new)
     pairs = [(old, after[key]) for key, old in before.items() if key in after and old.runs]
     if not pairs:
         raise ConfigError(f"the folders have no measured configuration in common{_hint(base, new)}")
     settings = [settings_of(_what(old), old.choices) for old, _ in pairs]
     keys = labels.varying(settings)
+    unpaced = ["" if as_timed else _why_unpaced(old, now) for old, now in pairs]
     changes = [
-        _change(labels.label(row, keys) or old.id, old, now, threshold)
-        for row, (old, now) in zip(settings, pairs, strict=True)
+        _change(labels.label(row, keys) or old.id, old, now, threshold, paced=why is None)
+        for row, (old, now), why in zip(settings, pairs, unpaced, strict=True)
     ]
     remarks = _environments(*zip(*pairs, strict=True))
     for side, only in (("base", before.keys() - after), ("new", after.keys() - before)):
         if only:
             remarks.append(f"{len(only)} only in the {side} folder.")
+    if None in unpaced:
+        remarks.append("Where 'as timed' is given, the step time allows for the machine's pace.")
+    for why, count in Counter(filter(None, unpaced)).items():
+        remarks.append(f"{count} without allowance for the machine's pace: {why}.")
     if any(change.ratio and change.ratio.low is None for change in changes):
         remarks.append(
             f"With measure.repeats=1 the noise is unknown; it is taken to be {_UNKNOWN_NOISE:.0%}."
@@ -76,14 +91,34 @@ def compare(base: Sequence[Trial], new: Sequence[Trial], threshold: float) -> Co
     return comparison
 
 
-def _change(label: str, old: Trial, new: Trial, threshold: float) -> Change:
+def _why_unpaced(old: Trial, new: Trial) -> str | None:
+    """None if the pace can be allowed for, and empty where nobody would expect that."""
+    if min(len(old.runs), len(new.runs)) < 2 or new.config.get("device") != "cpu":
+        return ""
+    if not (drift.is_paced(old.runs) and drift.is_paced(new.runs)):
+        return "a run has none on record; see measure.pace_seconds"
+    before, after = labels.environment_of([old]), labels.environment_of([new])
+    changed = [name for name in _SETS_THE_PACE if before.get(name) != after.get(name)]
+    return f"{changed[0]} differs" if changed else None
+
+
+def _change(label: str, old: Trial, new: Trial, threshold: float, *, paced: bool) -> Change:
     if not new.runs:
         return Change(label, new.status)
-    ratio = stats.ratio(*([run["step_time_s"] for run in trial.runs] for trial in (new, old)))
+    timed = stats.ratio(*([run["step_time_s"] for run in trial.runs] for trial in (new, old)))
+    ratio = drift.ratio_at_equal_pace(new.runs, old.runs, threshold) if paced else timed
+    return Change(label, _verdict(ratio, threshold), ratio, timed.value if paced else None)
+
+
+def _verdict(ratio: stats.Estimate, threshold: float) -> str:
     least = 1 + (threshold if ratio.low else max(threshold, _UNKNOWN_NOISE))
     if (ratio.is_not_one or ratio.low is None) and not 1 / least <= ratio.value <= least:
-        return Change(label, "slower" if ratio.value > 1 else "faster", ratio)
-    return Change(label, "same" if ratio.high and ratio.high <= least else "unclear", ratio)
+        return "slower" if ratio.value > 1 else "faster"
+    return "same" if ratio.high and ratio.high <= least else "unclear"
+
+
+def _percent(ratio: float | None) -> str:
+    return f"{ratio - 1:+.1%}" if ratio else ""
 
 
 def _what(trial: Trial) -> dict[str, Any]:

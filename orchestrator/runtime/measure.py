@@ -14,13 +14,17 @@ from orchestrator.runtime.analysis import analyse
 from orchestrator.runtime.capture import inductor
 from orchestrator.runtime.clock import clock_for
 from orchestrator.runtime.inference import time_inference
+from orchestrator.runtime.pace import measure_pace
+from orchestrator.runtime.pacer import Pacer
 from orchestrator.runtime.trainer import Trainer
 
 FEWEST_LOSSES = 5
 _MOST_TIMING_ATTEMPTS = 4
 
 
-def measure(task: Task, device: torch.device, started: float) -> dict[str, Any]:
+def measure(
+    task: Task, device: torch.device, started: float, pacer: Pacer | None
+) -> dict[str, Any]:
     spec = task.spec
     trainer = Trainer(spec, device)
     group.synchronize(device)
@@ -46,6 +50,9 @@ def measure(task: Task, device: torch.device, started: float) -> dict[str, Any]:
     }
     if task.repeat == 0:
         report["reported"] = _reported(trainer)
+    if pacer:
+        report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, sum(step_times), pacer)
+    if task.repeat == 0:
         report |= analyse(trainer, timed, fmean(step_times))
     # Last, so that a cache of keys and values is not in the step's memory.
     report["phases"] = time_inference(trainer, report.get("notes", []))

@@ -1,5 +1,6 @@
 """The entry point of a rank's process, freshly forked."""
 
+import contextlib
 import os
 import sys
 import time
@@ -13,11 +14,13 @@ import torch._dynamo  # loaded before the fork: the first optimizer would import
 
 from orchestrator.core import sources
 from orchestrator.core.task import Launch, Task
-from orchestrator.runtime import failures, group
+from orchestrator.runtime import failures, group, heap
 from orchestrator.runtime.bandwidth import measure_collective
 from orchestrator.runtime.capture import inductor
 from orchestrator.runtime.command import run_command
 from orchestrator.runtime.measure import measure
+from orchestrator.runtime.pace import wants_pace
+from orchestrator.runtime.pacer import pacer
 from orchestrator.runtime.plan import plan
 from orchestrator.runtime.probe import probe
 
@@ -41,11 +44,14 @@ def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
 
 
 def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, Any]:
-    device = group.join(task.spec, rendezvous)
-    if task.spec.kind == "collectives":
-        report = measure_collective(task.spec, device)
-    else:
-        report = measure(task, device, started) if task.kind == "measure" else probe(task, device)
+    with pacer() if wants_pace(task) else contextlib.nullcontext() as pace:
+        device = group.join(task.spec, rendezvous)
+        if task.spec.kind == "collectives":
+            report = measure_collective(task.spec, device)
+        elif task.kind == "measure":
+            report = measure(task, device, started, pace)
+        else:
+            report = probe(task, device)
     # No rank may leave while another needs it. The group is not destroyed: the process exits,
     # and tearing NCCL down under a live CUDA graph hangs.
     group.least(0, device)
@@ -53,6 +59,7 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, An
 
 
 def _settle_in(launch: Launch) -> None:
+    heap.shuffle()
     os.environ.update(launch.env)
     os.sched_setaffinity(0, launch.cores)
     os.chdir(launch.folder)

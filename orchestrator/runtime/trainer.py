@@ -1,5 +1,7 @@
 """One rank's model, data and step, put together from a spec."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -45,6 +47,18 @@ class Trainer:
         return feed_for(
             self.workload, self.spec, self.own_micro_batches, pin=self.device.type == "cuda"
         )
+
+    @contextlib.contextmanager
+    def rewound(self, step: int) -> Iterator[None]:
+        """Feeds the batches from `step` again. The schedule waits, since it may have an end."""
+        place = self.feed, self.steps_taken, self.schedule
+        self.feed, self.steps_taken, self.schedule = self.new_feed(), step, None
+        for earlier in range(step):
+            self.feed.take(earlier)
+        try:
+            yield
+        finally:
+            self.feed, self.steps_taken, self.schedule = place
 
     def advance(self) -> Any:
         """The next step, all of it: data, model, optimizer and schedule."""
