@@ -89,3 +89,14 @@ for _ in range(8):
 """
     addresses = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert len(set(addresses)) in layouts
+
+
+def test_a_processor_clock_that_stands_still_gives_way_to_the_wall_clock():
+    program = """
+import time
+from orchestrator.runtime.pacer import pacer
+time.thread_time = lambda: 0.0
+with pacer() as ask:
+    print(min(ask().values()))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", program])) > 0

@@ -111,6 +111,8 @@ class _Work:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    start = time.thread_time()
+    started, used = time.perf_counter(), time.thread_time()
     work()
-    return time.thread_time() - start
+    used, passed = time.thread_time() - used, time.perf_counter() - started
+    # Some sandboxes count processor time in ticks that are longer than the work.
+    return min(used, passed) or passed
