@@ -61,8 +61,7 @@ def _tie_break(ranked: Ranked) -> dict[str, int]:
 
 def _record_again(campaign: Campaign, finalists: dict[str, Trial]) -> None:
     """Also the rows whose payback is reckoned against one of them."""
-    changed = [campaign.specs[id_] for id_ in finalists]
     for id_, spec in campaign.specs.items():
-        trial = campaign.trials[id_]
-        if id_ in finalists or (trial.runs and eager_twin(spec) in changed):
+        twin, trial = eager_twin(spec), campaign.trials[id_]
+        if id_ in finalists or (trial.runs and twin and twin.id in finalists):
             campaign.record(spec, trial, announce=False)

@@ -48,8 +48,8 @@ class Comparison:
         for change in self.changes:
             value, low, high = change.ratio or (None, None, None)
             reach = f"{_percent(low)} to {_percent(high)}" if low and high else ""
-            rows.append([change.label, _percent(value), reach, change.verdict])
-            rows[-1].append(_percent(change.as_timed))
+            as_timed = _percent(change.as_timed)
+            rows.append([change.label, _percent(value), reach, change.verdict, as_timed])
         if not any(change.as_timed for change in self.changes):
             rows = [row[:-1] for row in rows]
         return units.printable("\n".join([units.aligned(rows), "", *self.remarks])) + "\n"
@@ -95,7 +95,7 @@ def _why_unpaced(old: Trial, new: Trial) -> str | None:
     """None if the pace can be allowed for, and empty where nobody would expect that."""
     if min(len(old.runs), len(new.runs)) < 2 or new.config.get("device") != "cpu":
         return ""
-    if not (drift.is_paced(old.runs) and drift.is_paced(new.runs)):
+    if not all("pace" in run for run in old.runs + new.runs):
         return "a run has none on record; see measure.pace_seconds"
     before, after = labels.environment_of([old]), labels.environment_of([new])
     changed = [name for name in _SETS_THE_PACE if before.get(name) != after.get(name)]

@@ -32,10 +32,6 @@ class _Side(NamedTuple):
     log_pace: np.ndarray
 
 
-def is_paced(runs: Runs) -> bool:
-    return len(runs) > 1 and all("pace" in run for run in runs)
-
-
 def ratio_at_equal_pace(new: Runs, base: Runs, threshold: float) -> stats.Estimate:
     """Of the step times: by the paced steps, unless the timed ones tell it better."""
     paced, timed = _ratio(new, base), _ratio(list(map(_as_timed, new)), list(map(_as_timed, base)))

@@ -14,7 +14,8 @@ from orchestrator import Workload
 
 def logs_batches(name: str) -> Workload:
     """Batches of 1 to 9 rows. Each step writes its batch's size down."""
-    workload, once = known.ragged(), known.ragged().loss
+    workload = known.ragged()
+    once = workload.loss
 
     def loss(model, x):
         with Path(f"{name}-{os.getpid()}.sizes").open("a") as file:
