@@ -6,11 +6,12 @@ import torch
 def plain_step(workload, *, compiled=False, fused=None, clip=1.0, **options):
     model = workload.model
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused, **options)
-    forward = torch.compile(model) if compiled else model
+    # Compiling the model alone would leave the loss's operators in eager.
+    loss_of = torch.compile(workload.loss) if compiled else workload.loss
 
     def step(batch):
         optimizer.zero_grad()
-        loss = workload.loss(forward, batch)
+        loss = loss_of(model, batch)
         loss.backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)

@@ -8,6 +8,8 @@ shrunk by config and randomly initialised, with dropout on and every other defau
 from . import audio, multimodal, others, text, vision
 from .shared import Builder
 
+__all__ = ["ARCHITECTURES", "FULL_SIZE", "Builder"]
+
 ARCHITECTURES: dict[str, Builder] = (
     text.SMALL | vision.SMALL | audio.SMALL | multimodal.SMALL | others.SMALL
 )
