@@ -18,6 +18,7 @@ from orchestrator.runtime.profiling.modules import profile_model
 from orchestrator.runtime.profiling.operators import profile_step
 from orchestrator.runtime.profiling.phases import time_phases
 from orchestrator.runtime.trainer import Trainer
+from orchestrator.runtime.trees import fresh
 
 
 def analyse(trainer: Trainer, timed: range, step_time: float) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _energy(trainer: Trainer, step_time: float, notes: list[str]) -> float | Non
 
     def repeat_one_step(count: int) -> None:
         for _ in range(count):
-            trainer.compute(batches)
+            trainer.compute(fresh(batches))
         group.synchronize(trainer.device)
 
     steps = group.least(energy.steps_in_window(step_time), trainer.device)

@@ -12,7 +12,7 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime import seeds
-from orchestrator.runtime.internals import pytree, tensors_in
+from orchestrator.runtime.trees import Tree, map_tensors
 
 _MOST_PREPARED_BYTES = 2**29
 _LOADER_SETTINGS = (
@@ -55,12 +55,13 @@ def sample_batch(workload: Workload, size: int) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
-
-    return batch if device.type == "cpu" else pytree.tree_map(move, batch)
+    if device.type == "cpu":
+        return batch
+    tree = Tree(batch)
+    return tree.rebuilt(
+        [tensor.to(device, non_blocking=True) for tensor in tree.tensors],
+        [value.to(device) if hasattr(value, "to") else value for value in tree.values],
+    )
 
 
 class Generated:
@@ -76,7 +77,7 @@ class Generated:
         held = 0
         for count, step in enumerate(steps, 1):
             self._prepared[step] = self.take(step)
-            held += sum(tensor.nbytes for tensor in tensors_in(self._prepared[step]))
+            held += sum(tensor.nbytes for tensor in Tree(self._prepared[step]).tensors)
             if held >= _MOST_PREPARED_BYTES:
                 return count
         return len(steps)
@@ -89,9 +90,7 @@ class Generated:
         seeds.seed_host(seeds.derive("global", self._spec.seed, step, index))
         generator = torch.Generator().manual_seed(seeds.derive(self._spec.seed, step, index))
         batch = self._make(self._spec.batch_size, generator)
-        if self._pin:
-            return pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch)
-        return batch
+        return map_tensors(torch.Tensor.pin_memory, batch) if self._pin else batch
 
 
 class Loaded:

@@ -16,6 +16,7 @@ from orchestrator.runtime.failures import Explained
 from orchestrator.runtime.feed import sample_batch, to_device
 from orchestrator.runtime.internals import tensors_in
 from orchestrator.runtime.trainer import Trainer
+from orchestrator.runtime.trees import fresh
 
 
 @torch.no_grad()
@@ -30,11 +31,12 @@ def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, fl
     plain = replace(trainer.recipe, master_weights=False)  # the model has been lowered already
     timed = {}
     for name, (function, tokens) in (
-        replace(plain, loss=prepare).forward(plain.model, batch).items()
+        replace(plain, loss=prepare).forward(plain.model, fresh(batch)).items()
     ):
         recipe = replace(plain, loss=function)
-        expected = recipe.forward(recipe.model, batch)
+        expected = recipe.forward(recipe.model, fresh(batch))
         step = build_step(spec.capture["name"], recipe)
+        step.pause_checks()
         call = partial(step, batch)
         time_calls(call, max(spec.measure.warmup, step.steps_to_settle), device)
         if spec.verify and not _agrees(call(), expected, TOLERANCES[spec.precision][1]):

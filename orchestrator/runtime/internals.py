@@ -2,19 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, cast
 from unittest import mock
 
 import torch
+from torch._C._dynamo.guards import dict_version
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_version", "pytree"]
+
+# What every module has, which is no state of the user's.
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
+# Each gives a tensor's hooks by their number, or None.
+GRADIENT_HOOKS = attrgetter("_backward_hooks")
+ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_pytree_node(value: Any) -> bool:
+    return pytree._get_node_type(value) in pytree.SUPPORTED_NODES
 
 
 def name_of(op: OpOverload) -> str:
@@ -28,8 +43,8 @@ def arguments_by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict
     return defaults | dict(zip((item.name for item in declared), args, strict=False)) | kwargs
 
 
-def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
-    """The arguments that an operator changes in place."""
+def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an operator changes in place: tensors, or the nodes of a graph."""
     # The batch-norm kernels update their running statistics without declaring it.
     undeclared = "batch_norm" in name_of(op) and "backward" not in name_of(op)
     if not (op._schema.is_mutable or undeclared):
@@ -38,7 +53,7 @@ def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[to
     for item in op._schema.arguments:
         declared = item.alias_info is not None and item.alias_info.is_write
         if declared or (undeclared and item.name.startswith("running_")):
-            yield from tensors_in(given[item.name])
+            yield from (leaf for leaf in pytree.tree_leaves(given[item.name]) if leaf is not None)
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -48,6 +63,34 @@ def write_count(tensor: torch.Tensor) -> int:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn if `step` was never called, and a replay does not call it."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, besides: Any) -> bool:
+    """Whether `optimizer.step` runs any code but its class's, a scheduler's and `besides`."""
+    if (patch := vars(optimizer).get("step")) and (
+        not hasattr(patch, "_wrapped_by_lr_sched") or patch.__wrapped__ is not type(optimizer).step
+    ):
+        return True
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_post_hooks
+        or any(hook is not besides for hook in _global_optimizer_pre_hooks.values())
+    )
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Its own parameters, buffers and children, and the hooks that run in a step."""
+    return [vars(module)[name] for name in _MODULE_TABLES]
+
+
+def hooks_registered() -> int:
+    """Grows with each hook that is registered anywhere: on a module, a tensor or an optimizer."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def global_module_hooks() -> list[dict[Any, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
 
 
 def running_backward_node() -> Any:

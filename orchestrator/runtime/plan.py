@@ -21,7 +21,7 @@ from orchestrator.runtime.fake_memory import Allocations, GpuKernels
 from orchestrator.runtime.feed import sample_batch
 from orchestrator.runtime.flops.counter import FlopCount
 from orchestrator.runtime.flops.replica import count_micro_batch, uncounted_note
-from orchestrator.runtime.internals import fake_tensors, join_fake_group, tensors_in
+from orchestrator.runtime.internals import fake_tensors, join_fake_group
 from orchestrator.runtime.isolation import in_a_fork
 from orchestrator.runtime.memory import split
 from orchestrator.runtime.parallel import buckets
@@ -31,6 +31,7 @@ from orchestrator.runtime.parallel.pipeline import Form, Post
 from orchestrator.runtime.parallel.step import ShardedStep
 from orchestrator.runtime.parallel.traffic import Traffic
 from orchestrator.runtime.parallel.weights import Weights
+from orchestrator.runtime.trees import Tree, fresh
 
 _HOST = torch.device("cpu")
 
@@ -82,12 +83,12 @@ def _whole(spec: Spec, capture: str) -> tuple[FlopCount, int, dict[str, Any]]:
         recipe = assembly.build_recipe(spec, workload, workload.model.parameters(), None)
         _prepare_optimizer(spec, recipe)
         batch = sample_batch(workload, spec.batch_size)
-        memory.note([*recipe.model.parameters(), *recipe.model.buffers(), batch])
+        memory.note([*recipe.model.parameters(), *recipe.model.buffers(), Tree(batch).tensors])
         if spec.accumulation > 1 or spec.replicas > 1:  # gradients, or DDP's buckets, are there
             for parameter in recipe.trained():
                 parameter.grad = torch.zeros_like(parameter)
         memory.restart()
-        count = count_micro_batch(recipe, batch)
+        count = count_micro_batch(recipe, fresh(batch))
         peak, traffic = memory.restart(), Traffic()
         if recipe.optimizer is not None and not spec.sharded:
             EagerStep(recipe).update()
@@ -142,17 +143,17 @@ def _stage(spec: Spec, rank: int, arriving: Form | None) -> tuple[dict[str, Any]
         step = ShardedStep(layout, weights)
         _prepare_optimizer(spec, step.recipe)
         batch = sample_batch(layout.workload, spec.batch_size)
-        memory.note([*layout.model.parameters(), *layout.model.buffers(), batch])
+        memory.note([*layout.model.parameters(), *layout.model.buffers(), Tree(batch).tensors])
         under_ddp = spec.mode == "train" and weights.suits_ddp and weights.sharers is not None
         if layout.pipeline and spec.accumulation > count:  # stages tell each other their forms
-            step(batch)
+            step(fresh(batch))
         traffics = []
         for micro_batches in (max(1, count - 1), count):
             memory.restart()
             with Traffic() as traffic:
                 if under_ddp and weights.sharers is not None:
                     buckets.broadcast(list(layout.model.buffers()), weights.sharers, 0)
-                step(*[batch] * micro_batches)
+                step(*fresh([batch] * micro_batches))
             traffics.append(traffic.by_kind)
         peak = memory.restart()
     fewer, collectives = traffics
@@ -185,4 +186,4 @@ def _needs(
 
 
 def _bytes(value: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(value))
+    return sum(tensor.nbytes for tensor in Tree(value).tensors)

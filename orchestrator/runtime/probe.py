@@ -16,6 +16,7 @@ from orchestrator.runtime.derandomize import DropoutOff
 from orchestrator.runtime.internals import tensors_in
 from orchestrator.runtime.sketch import sketch
 from orchestrator.runtime.trainer import Trainer
+from orchestrator.runtime.trees import fresh
 
 # A factor on the learning rate for each step, so that a baked rate shows under any schedule.
 _RATES = (1.0, 0.5, 0.25, 1.0, 0.5)
@@ -72,7 +73,7 @@ def _train(trainer: Trainer, batches: list[Any], seeded: dict[str, torch.Tensor]
     buffers = {n: b for n, b in trainer.model.named_buffers() if b.dtype != torch.bool}
     before = {name: buffer.clone() for name, buffer in buffers.items()}
     for _ in range(_MOST_OVERFLOWS):
-        loss = float(trainer.compute(batches))
+        loss = float(trainer.compute(fresh(batches)))
         gradients, size = _sketches(trainer, ((n, w.grad) for n, w in weights.items()))
         if math.isfinite(size) or trainer.spec.precision != "fp16":
             break

@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 
 from orchestrator.runtime import assembly
 from orchestrator.runtime.capture.recipe import Recipe
-from orchestrator.runtime.capture.signature import shapes_of
 from orchestrator.runtime.failures import is_out_of_memory, needs_values
 from orchestrator.runtime.feed import to_device
 from orchestrator.runtime.flops.counter import FlopCount, count_flops
-from orchestrator.runtime.internals import fake_tensors, pytree
+from orchestrator.runtime.internals import fake_tensors
 from orchestrator.runtime.parallel.mesh import unsharded
 from orchestrator.runtime.trainer import Trainer
+from orchestrator.runtime.trees import map_tensors, shapes_of
 
 
 def flops_of_replica(trainer: Trainer, timed: range, notes: list[str]) -> dict[str, int] | None:
@@ -81,11 +82,7 @@ def _count_whole(trainer: Trainer, batches: list[Any]) -> list[FlopCount]:
     with unsharded():
         try:
             with fake_tensors() as fake:
-                return _count(
-                    whole(),
-                    batches,
-                    lambda b: pytree.tree_map_only(torch.Tensor, fake.from_tensor, b),
-                )
+                return _count(whole(), batches, partial(map_tensors, fake.from_tensor))
         except Exception as error:
             if not needs_values(error):
                 raise

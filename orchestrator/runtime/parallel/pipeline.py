@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.runtime.capture.recipe import Recipe
-from orchestrator.runtime.capture.signature import shapes_of
 from orchestrator.runtime.parallel.stage import Stage
+from orchestrator.runtime.trees import fresh, shapes_of
 
 Form = tuple[torch.Size, torch.dtype]
 
@@ -128,7 +128,7 @@ class Pipeline:
             return
         buffers = {buffer: buffer.clone() for buffer in recipe.model.buffers()}
         inbox = self._inbox(recipe, batch)
-        output = self._forward(recipe, batch, None if inbox is None else inbox.zero_())
+        output = self._forward(recipe, fresh(batch), None if inbox is None else inbox.zero_())
         for buffer, content in buffers.items():
             buffer.copy_(content)
         self.post.send_form((output.shape, output.dtype))

@@ -18,6 +18,7 @@ from orchestrator.runtime.internals import (
     running_backward_node,
     tensors_in,
 )
+from orchestrator.runtime.trees import fresh
 
 _TIMED_PASSES = 3
 
@@ -39,7 +40,7 @@ def profile_model(
 
     def forward() -> torch.Tensor | None:
         with torch.set_grad_enabled(backward):
-            output = loss(model, *inputs) if loss else model(*inputs, **keyword_inputs)
+            output = loss(model, *fresh(inputs)) if loss else model(*inputs, **keyword_inputs)
             sums = [tensor.sum() for tensor in tensors_in(output) if tensor.requires_grad]
             return sum(sums[1:], sums[0]) if sums and backward else None
 
