@@ -14,6 +14,7 @@ from orchestrator.core.workload import Workload
 from orchestrator.runtime import seeds
 from orchestrator.runtime.blocks import find_blocks, recompute
 from orchestrator.runtime.capture.recipe import Recipe
+from orchestrator.runtime.feed import sample_batch
 from orchestrator.runtime.parallel.materialize import Materializer
 
 
@@ -34,7 +35,18 @@ def build_workload(spec: Spec) -> Workload:
         workload.model.eval()
     elif not workload.model.training:
         workload.model.train()
+    if any(map(torch.nn.parameter.is_lazy, workload.model.parameters())):
+        _size_lazy_modules(workload, spec)
     return workload
+
+
+@torch.no_grad()
+def _size_lazy_modules(workload: Workload, spec: Spec) -> None:
+    """In eval mode, so that no statistics move."""
+    modes = {module: module.training for module in workload.model.modules()}
+    forward_of(workload, spec)(workload.model.eval(), sample_batch(workload, spec.batch_size))
+    for module, training in modes.items():
+        module.training = training
 
 
 def call_target(group: str, node: dict[str, Any]) -> Any:
