@@ -205,13 +205,11 @@ def test_capturing_draws_no_random_numbers(device):
     assert losses["graph"] == losses["eager"]
 
 
-def test_another_shape_is_recaptured_and_too_many_are_refused(device):
+def test_each_shape_is_captured_once(device):
     _, _, step = scalar_step("graph", device, value=1.0, lr=0.0)
-    sizes = (4, 1, 3, 4, 2)
+    sizes = (*range(1, 30), *range(1, 30))
     assert [step(torch.ones(size, device=device)).item() for size in sizes] == list(sizes)
-    assert step.captures == 4
-    with pytest.raises(OrchestratorError, match=r"more than 4 shapes.*capture=harvest"):
-        step(torch.ones(5, device=device))
+    assert step.captures == 29
 
 
 def test_harvest_takes_any_shapes_and_host_syncs(device):
@@ -255,12 +253,17 @@ def test_master_weights_keep_updates_too_small_for_bf16(mode, device):
     assert model.weight.item() == master.item() == 1 - 2**-6
 
 
-def test_a_changed_hyperparameter_is_refused_not_baked():
-    _, optimizer, step = scalar_step("graph", "cpu")
-    step(torch.ones(1))
+def test_a_changed_hyperparameter_is_followed_at_once_and_later_captured():
+    model, optimizer, step = scalar_step("graph", "cpu", value=1.0)
+    step(torch.zeros(1))
     optimizer.param_groups[0]["weight_decay"] = 0.5
-    with pytest.raises(OrchestratorError, match="weight_decay changed"):
-        step(torch.ones(1))
+    with pytest.warns(UserWarning, match="its weight_decay changes"):
+        step(torch.zeros(1))
+    assert (model.weight.item(), step.captures) == (pytest.approx(0.95), 1)
+    for _ in range(29):
+        step(torch.zeros(1))
+    assert model.weight.item() == pytest.approx(0.95**30)
+    assert step.captures > 1
 
 
 @pytest.mark.parametrize("mode", UNCOMPILED)

@@ -169,7 +169,9 @@ def test_cfg_and_help(capsys):
         (4, "tiny"),
     ]
     assert main(["--help"]) == 0
-    assert "capture: compile, eager, fused, graph, harvest" in capsys.readouterr().out
+    assert (
+        "capture: compile, compile_harvest, eager, fused, graph, harvest" in capsys.readouterr().out
+    )
     assert main(["--cfg", "hydra"]) == main(["--info", "defaults"]) == main(["--hydra-help"]) == 0
 
 

@@ -24,10 +24,6 @@ def item(model, x):
     return model(x).sum() / x.abs().max().item()
 
 
-def branch(model, x):
-    return model(x).sum() if x.sum() > 0 else -model(x).sum()
-
-
 def tolist(model, x):
     return model(x).sum() * x[0].tolist()[0]
 
@@ -54,10 +50,6 @@ def counter_in_a_tensor(model, x):
     return model(x).sum() * torch.tensor(model.calls)
 
 
-def numpy_noise(model, x):
-    return model(x).sum() * numpy.random.rand()
-
-
 def alternating(model, x):
     model.calls += 1
     return (model(x).relu() if model.calls % 2 else model(x).tanh()).sum()
@@ -68,16 +60,38 @@ def moving_address(model, x):
     return model(x).sum()
 
 
+def starts_late(model, x):
+    model.calls += 1
+    return model(x).sum() * (1 if model.calls < 1000 else 2)
+
+
+def now_and_then(model, x):
+    model.calls += 1
+    return model(x).sum() * (1 if model.calls % 100 else 2)
+
+
+def keeps_a_tally(model, x):
+    model.calls += 1 + int((x > 0).sum())
+    return model(x).sum()
+
+
+def seeds_itself(model, x):
+    torch.manual_seed(0)
+    return model(F.dropout(x)).sum()
+
+
 HAZARDS = {
+    starts_late: ("counts its calls in `model.calls`", 2),
+    now_and_then: ("counts its calls in `model.calls`", 2),
+    keeps_a_tally: ("writes to `model.calls`", 1),
+    seeds_itself: ("sets the state of torch's random generator", 2),
     item: ("on the host", 1),
-    branch: ("on the host", 1),
     tolist: ("on the host", 1),
     to_numpy: ("on the host|on the CPU", 1),
     boolean_mask: ("shape depends on the data", 1),
     nonzero: ("shape depends on the data", 1),
-    counter: (r"Python value changes from step to step \(3, then 4\)", 2),
+    counter: (r"Python value changes from step to step \(2, then 3\)", 2),
     counter_in_a_tensor: ("Python value changes", 2),
-    numpy_noise: ("Python value changes", 1),
     alternating: ("different operators", 2),
     moving_address: ("address changes", 1),
 }
@@ -103,10 +117,50 @@ def test_a_hazard_is_refused_with_its_line_and_a_mode_that_works(loss, device):
     assert all(advised(torch.randn(3, 4, device=device)).isfinite() for _ in range(3))
 
 
-def test_pythons_random_is_refused_even_when_two_draws_agree():
-    _, step = step_for(lambda model, x: model(x).sum() * (random.random() < 2))
-    with pytest.raises(OrchestratorError, match="Python's `random`"):
+OWN_GENERATOR = numpy.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("draw", "name"),
+    [
+        (lambda: random.random(), "Python's `random`"),
+        (lambda: numpy.random.rand(), "NumPy's generator"),
+        (lambda: OWN_GENERATOR.random(), "NumPy's generator"),
+    ],
+)
+def test_a_draw_on_the_host_is_refused_even_when_two_agree(draw, name):
+    _, step = step_for(lambda model, x: model(x).sum() * (draw() < 2))
+    with pytest.raises(OrchestratorError, match=name):
         step(torch.randn(3, 4))
+
+
+def test_a_hazard_in_a_library_names_its_line_and_the_users():
+    from torch_geometric.utils import remove_self_loops
+
+    def loss(model, edges):
+        return model.weight[remove_self_loops(edges)[0]].sum()
+
+    lines = (
+        r"torch_geometric/utils/loop\.py:\d+ \(.*\), called from .*test_hazards\.py:\d+ \(return"
+    )
+    with pytest.raises(OrchestratorError, match=lines):
+        step_for(loss)[1](torch.randint(4, (2, 9)))
+
+
+def test_a_second_derivative_is_not_sent_to_the_compiler():
+    def loss(model, x):
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), model.bias, create_graph=True)
+        return slope[slope > 0].sum()
+
+    with pytest.raises(OrchestratorError, match="Use capture=harvest, or"):
+        step_for(loss)[1](torch.randn(3, 4))
+    assert step_for(loss, mode="harvest")[1](torch.randn(3, 4)) > 0
+
+
+def test_a_lazy_parameter_is_named():
+    model = nn.LazyLinear(2)
+    with pytest.raises(OrchestratorError, match=r"size of weight.*call the model once"):
+        capture_step(model, F.mse_loss, torch.optim.SGD(model.parameters()), capture="graph")
 
 
 @pytest.mark.parametrize("mode", ["harvest", "graph", "fused"])
@@ -167,8 +221,31 @@ def changes_its_input(model, x):
     return model(x.mul_(2).data).sum()
 
 
+def starts_from_the_data(model, x):
+    if not model.calls:
+        model.calls = 1
+        model.bias.data.copy_(x.mean(0))
+    return model(x).square().sum()
+
+
+def same_noise_twice(model, x):
+    state = torch.get_rng_state()
+    first = F.dropout(x)
+    torch.set_rng_state(state)
+    return model(first).sum() * F.dropout(x + 1).sum()
+
+
 @pytest.mark.parametrize(
-    "loss", [lazy_cache, reads_a_constant, in_place_state, fills_and_labels, changes_its_input]
+    "loss",
+    [
+        starts_from_the_data,
+        same_noise_twice,
+        lazy_cache,
+        reads_a_constant,
+        in_place_state,
+        fills_and_labels,
+        changes_its_input,
+    ],
 )
 def test_harmless_lookalikes_are_replayed_correctly(loss):
     losses = {}

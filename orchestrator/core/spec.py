@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-CAPTURES = ("eager", "compile", "harvest", "graph", "fused")
+CAPTURES = ("eager", "compile", "harvest", "graph", "fused", "compile_harvest")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # The relative error that verification allows in losses, and in each other tensor.
 TOLERANCES = {
@@ -108,7 +108,7 @@ class Spec:
 
     @property
     def compiles(self) -> bool:
-        return self.capture["name"] in ("compile", "fused")
+        return self.capture["name"] in ("compile", "compile_harvest", "fused")
 
     def illegal(self) -> str | None:
         """Why this corner of a grid cannot run, where that is known without the model."""
@@ -125,8 +125,11 @@ class Spec:
             return "precision=tf32 exists only on CUDA devices"
         if self.master_weights and self.precision not in ("bf16", "fp16"):
             return f"master_weights=true needs precision=bf16 or fp16, not {self.precision}"
-        if self.mode == "infer" and self.capture["name"] == "harvest":
-            return "capture=harvest captures the optimizer's work, and mode=infer has none"
+        if self.mode == "infer" and (name := self.capture["name"]) in (
+            "harvest",
+            "compile_harvest",
+        ):
+            return f"capture={name} captures the optimizer's work, and mode=infer has none"
         return self._illegal_layout()
 
     def _illegal_without_a_model(self) -> str | None:
@@ -165,7 +168,7 @@ class Spec:
             layout = f"parallel.compress={self.parallel['compress']}"
         elif not self.sharded:
             return None
-        if self.capture["name"] in ("graph", "fused"):
+        if self.capture["name"] in ("graph", "fused", "compile_harvest"):
             return f"capture={self.capture['name']} cannot take {layout}; use compile or harvest"
         if self.sharded and self.master_weights:
             return f"master_weights=true cannot take {layout}"

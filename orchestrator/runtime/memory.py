@@ -75,7 +75,13 @@ def _live_storages(model: torch.nn.Module) -> dict[StorageWeakRef, int]:
         for item in chain(gc.get_objects(), gradients)
         if type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout == torch.strided
     ]
-    return {StorageWeakRef(s): s.nbytes() for s in storages if s.device.type == "cpu"}
+    found, end = {}, 0
+    on_cpu = (storage for storage in storages if storage.device.type == "cpu")
+    for storage in sorted(on_cpu, key=lambda storage: (storage.data_ptr(), -storage.nbytes())):
+        if storage.data_ptr() >= end:  # else it is a part of a flat buffer
+            found[StorageWeakRef(storage)] = storage.nbytes()
+            end = storage.data_ptr() + storage.nbytes()
+    return found
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

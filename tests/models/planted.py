@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from orchestrator import Workload
-from orchestrator.runtime.capture import graph, tail
+from orchestrator.runtime.capture import replays, tail
 
 
 def bake_the_rate():
@@ -21,13 +21,13 @@ def bake_the_rate():
 
 
 def leave_the_input_stale():
-    run, first = graph.GraphStep._run, []
+    run, first = replays.Replays.run, []
 
-    def stale(self, batch, *rest):
+    def stale(self, function, batch, *rest):
         first.append(batch)
-        return run(self, first[0], *rest)
+        return run(self, function, first[0], *rest)
 
-    graph.GraphStep._run = stale
+    replays.Replays.run = stale
 
 
 class WrongSlope(torch.autograd.Function):

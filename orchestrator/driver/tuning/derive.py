@@ -52,7 +52,7 @@ def is_worth_trying(settings: Settings, base: Spec, *, same_batch: bool) -> bool
     world, size = settings.get("world_size", base.world_size), settings.get("batch_size")
     samples = replace(base, world_size=world, batch_size=size or base.batch_size).samples_per_step
     more = 0 if base.global_batch else samples - base.samples_per_step
-    fuses_anyway = settings.get("capture", base.capture["name"]) in ("harvest", "graph", "fused")
+    fuses_anyway = settings.get("capture", base.capture["name"]) not in ("eager", "compile")
     return not (
         more < 0
         or (more and same_batch)

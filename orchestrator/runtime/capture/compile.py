@@ -1,7 +1,7 @@
-"""capture=compile: `torch.compile` of the model, or of each block, in the eager loop."""
+"""capture=compile: `torch.compile` of model and loss, or of each block, in the eager loop."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,13 @@ from orchestrator.runtime.internals import pytree
 
 class CompiledStep(EagerStep):
     def __init__(self, recipe: Recipe) -> None:
-        inductor.require_compiler("compile")
-        mode = recipe.options.get("mode", "default")
-        model = recipe.model
+        mode, loss = recipe.options.get("mode", "default"), None
         if recipe.options.get("blocks"):
-            for block in find_blocks(model, recipe.blocks, "capture.blocks=true"):
+            for block in find_blocks(recipe.model, recipe.blocks, "capture.blocks=true"):
                 compile_in_place(block, mode)
         else:
-            model = cast(nn.Module, torch.compile(model, mode=mode))
-        super().__init__(recipe, model)
+            loss = compiled_loss(recipe, "compile")
+        super().__init__(recipe, loss=loss)
         self._replays = recipe.device.type == "cuda" and mode in ("reduce-overhead", "max-autotune")
         # Those modes warm up, then record a CUDA graph, then replay it.
         self.steps_to_settle = 3 if self._replays else 1
@@ -49,6 +47,18 @@ class CompiledStep(EagerStep):
         return pytree.tree_map_only(Tensor, Tensor.clone, super()._infer(batch))
 
 
+def compiled_loss(recipe: Recipe, capture: str) -> Callable[[Any, Any], Any]:
+    """The loss together with the model that it calls."""
+    inductor.require_compiler(capture)
+    compiled = torch.compile(recipe.loss, mode=recipe.options.get("mode", "default"))
+
+    def loss(model: nn.Module, batch: Any) -> Any:
+        with inductor.leaving_numpy_alone():
+            return compiled(model, batch)
+
+    return loss
+
+
 def compile_in_place(module: nn.Module, mode: str) -> None:
     """Only `forward`, so that the hooks of FSDP and the pipeline stay outside the graph."""
     inductor.require_compiler("compile")
@@ -58,8 +68,8 @@ def compile_in_place(module: nn.Module, mode: str) -> None:
 def compile_notes() -> list[str]:
     if not inductor.graphs_compiled():
         raise InvalidTrial(
-            "torch.compile compiled nothing: `loss` never called the model's forward, or "
-            "Dynamo is disabled or gave up on it; use capture=eager or capture=fused"
+            "torch.compile compiled nothing: Dynamo is disabled or gave up on this code; use "
+            "capture=eager or capture=fused"
         )
     breaks = inductor.graph_breaks()
     note = f"torch.compile met {breaks} graph breaks; env.TORCH_LOGS=graph_breaks logs them"

@@ -1,17 +1,24 @@
-"""The device interface: create runnable parts, capture them as one graph, replay it."""
+"""The device interface: make a recording runnable, and capture what is runnable as one graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.capture import inductor
+from orchestrator.runtime.capture import masks
 from orchestrator.runtime.capture.hazards import Hazard
-from orchestrator.runtime.capture.recording import Undo, leaving_no_trace
-from orchestrator.runtime.capture.tracing import checked_recording, trace
+from orchestrator.runtime.capture.programs import MOST_COMPILATIONS, Programs
+from orchestrator.runtime.capture.recorder import record
+from orchestrator.runtime.capture.recording import Fixed, Recording, difference
+from orchestrator.runtime.capture.tracing import Traced, trace
+from orchestrator.runtime.capture.undo import Undo, leaving_no_trace
 from orchestrator.runtime.failures import is_out_of_memory
+from orchestrator.runtime.trees import Tree
 
 Function = Callable[[], Any]
 _CUDA_WARMUP_RUNS = 3
@@ -22,81 +29,98 @@ class Part:
     """A function of fixed memory. A collective is neither recorded nor rehearsed."""
 
     function: Function
-    # What to use if this part cannot be captured.
-    advice: str = ""
     collective: bool = False
 
 
 class Graphs:
     """The CPU's: a traced ATen graph for each part, with collectives run between them."""
 
-    def __init__(self, device: torch.device, mode: str) -> None:
-        self.device, self.mode = device, mode
-        self.compiled = mode == "fused"
-        self.captured = 0
+    def __init__(self, device: torch.device, mode: str, *, compiled: bool) -> None:
+        self.device, self.mode, self.compiled = device, mode, compiled
+        self.programs = Programs(device)
+        self.notes: list[str] = []
 
-    def capture(self, parts: Sequence[Part]) -> Function:
-        """Returns the replay of all parts, which gives the first one's result.
+    def capture(self, recording: Recording, function: Function) -> Function:
+        """The replay of `function`'s recording. It returns what `trace` says.
 
         Nothing is changed until it is called. A replay may overwrite the last one's result.
         """
+        run = self._runnable(recording, function, self.compiled)
+        return self._freeze(run, run, recording.written)
+
+    def capture_parts(self, parts: Sequence[Part], *, compiled: bool) -> Function:
+        """The replay of all parts in turn, for their effects."""
+        whole, rehearsed, written = [], [], []
         with leaving_no_trace(self.device) as undo:
-            created = [
-                part.function if part.collective else self._checked(part, undo) for part in parts
-            ]
-            rehearsed = [
-                run for run, part in zip(created, parts, strict=True) if not part.collective
-            ]
-            replay = self._capture(in_sequence(created), in_sequence(rehearsed))
-        self.captured += 1
-        return replay
+            for part in parts:
+                if part.collective:
+                    whole.append(part.function)
+                    continue
+                recording = self._repeatable(part.function, undo)
+                whole.append(self._runnable(recording, part.function, compiled))
+                rehearsed.append(whole[-1])
+                written += recording.written
+        return self._freeze(in_sequence(whole), in_sequence(rehearsed), written)
 
     def refuse(self, hazard: Hazard, advice: str) -> InvalidTrial:
         return InvalidTrial(f"capture={self.mode} cannot replay this step: {hazard}. {advice}")
 
-    def _checked(self, part: Part, undo: Undo) -> Function:
-        try:
-            return self._create(part.function, undo)
-        except Hazard as hazard:
-            raise self.refuse(hazard, part.advice) from None
+    def note(self, text: str) -> None:
+        """For the row of a sweep, and as a warning for a user's own loop. Once each."""
+        if (text := f"capture={self.mode} {text}") not in self.notes:
+            self.notes.append(text)
+            warnings.warn(text, stacklevel=2)
 
-    def _create(self, function: Function, undo: Undo) -> Function:
-        traced = trace(checked_recording(function, undo, self.device))
-        inputs, rebuild = traced.inputs, traced.rebuild
-        run = traced.graph.forward
-        if self.compiled:
-            run = inductor.compile_graph(traced.graph, inputs, self.device)
-        return lambda: rebuild(run(*inputs))
+    def _repeatable(self, function: Function, undo: Undo) -> Recording:
+        first, second = (record(function, undo, self.device) for _ in range(2))
+        # The first run may have filled a cache.
+        hazard = difference(first, second) and difference(
+            second, record(function, undo, self.device)
+        )
+        if hazard:
+            raise hazard
+        return second
 
-    def _capture(self, whole: Function, rehearsal: Function) -> Function:
-        if self.compiled:
-            rehearsal()  # the first call loads the compiled code
+    def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
+        traced = trace(recording, self.device, to_compile=compiled)
+        if compiled:
+            if program := self.programs.compiled(traced.graph):
+                run, numbers = program
+                bound = partial(run, *numbers, *traced.inputs)
+                if not traced.draws or self.device.type != "cpu":
+                    return _after_drawing(bound, traced)
+                draw = masks.drawing(traced.draws)
+                return lambda: bound(*draw())
+            self.note(f"has compiled {MOST_COMPILATIONS} graphs, and replays the rest uncompiled")
+        return uncompiled(traced)
+
+    def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
         return whole
 
 
 class CudaGraphs(Graphs):
     """One `torch.cuda.CUDAGraph` for all the parts, NCCL's kernels included."""
 
-    def __init__(self, device: torch.device, mode: str) -> None:
-        super().__init__(device, mode)
+    def __init__(self, device: torch.device, mode: str, *, compiled: bool) -> None:
+        super().__init__(device, mode, compiled=compiled)
         self._stream = torch.cuda.Stream(device)
         # Safe to share: graphs never run at once, and results are copied out after each replay.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def _create(self, function: Function, undo: Undo) -> Function:
-        if self.compiled:
-            return super()._create(function, undo)
-        # The Python function itself is captured, so kernels that are not operators are too.
-        checked_recording(function, undo, self.device)
-        return function
+    def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
+        if recording.unseen_kernel and not (compiled or recording.guards):
+            # The Python function itself is captured, so kernels that are not operators are too.
+            return lambda: Tree(function()).tensors
+        return super()._runnable(recording, function, compiled)
 
-    def _capture(self, whole: Function, rehearsal: Function) -> Function:
+    def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
         # Libraries make their handles and workspaces on first use, which a capture cannot do.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for _ in range(_CUDA_WARMUP_RUNS):
-                rehearsal()
-        torch.cuda.current_stream().wait_stream(self._stream)
+        with leaving_no_trace(self.device, written):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                for _ in range(_CUDA_WARMUP_RUNS):
+                    rehearsal()
+            torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
         try:
             # thread_local: NCCL's watchdog and a loader's pinning thread may call CUDA meanwhile.
@@ -118,21 +142,22 @@ class CudaGraphs(Graphs):
         return replay
 
 
-def graphs_for(device: torch.device, mode: str) -> Graphs:
-    return (CudaGraphs if device.type == "cuda" else Graphs)(device, mode)
+def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:
+    return (CudaGraphs if device.type == "cuda" else Graphs)(device, mode, compiled=compiled)
 
 
-def run_plainly(parts: Sequence[Part]) -> Any:
-    return in_sequence([part.function for part in parts])()
+def uncompiled(traced: Traced) -> Function:
+    return _after_drawing(partial(fx.GraphModule({}, traced.graph).forward, *traced.inputs), traced)
+
+
+def _after_drawing(run: Callable[..., Sequence[Tensor]], traced: Traced) -> Function:
+    draws = traced.draws
+    return (lambda: run(*[draw() for draw in draws])) if draws else run
 
 
 def in_sequence(functions: Sequence[Function]) -> Function:
-    first, *rest = functions
-
-    def run() -> Any:
-        result = first()
-        for function in rest:
+    def run() -> None:
+        for function in functions:
             function()
-        return result
 
-    return run if rest else first
+    return run if len(functions) > 1 else functions[0]

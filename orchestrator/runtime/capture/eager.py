@@ -1,7 +1,7 @@
 """capture=eager: the loop that a PyTorch user writes."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -18,20 +18,23 @@ from orchestrator.runtime.internals import when_gradients_are_computed
 
 class EagerStep(Step):
     def __init__(
-        self, recipe: Recipe, model: nn.Module | None = None, *, own_gradients: bool = False
+        self,
+        recipe: Recipe,
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        own_gradients: bool = False,
     ) -> None:
-        """`model` wraps the recipe's. With `own_gradients`, DDP leaves `.grad` where it is."""
+        """`loss` wraps the recipe's. With `own_gradients`, DDP leaves `.grad` where it is."""
         super().__init__(recipe)
-        self._model = recipe.model if model is None else model
+        self._model, self._loss = recipe.model, loss
         self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
         self._ddp = None
         if recipe.group is not None and recipe.optimizer is not None:
-            self._model = self._ddp = Replicated(self._model, recipe, own_gradients)
+            self._model = self._ddp = Replicated(recipe, own_gradients)
         start_from_the_same_weights(recipe, model_too=False)
         self._scaler = (
             torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
         )
-        self._weights = [recipe.masters.get(p, p) for p in recipe.trained()]
         self._reevaluates = needs_closure(recipe.optimizer)
         if self._reevaluates and (recipe.precision == "fp16" or recipe.masters):
             raise InvalidTrial(
@@ -53,7 +56,7 @@ class EagerStep(Step):
         return ["FLOPs are those of one evaluation of the loss"] * self._reevaluates
 
     def _infer(self, batch: Any) -> Any:
-        return self.recipe.forward(self._model, batch)
+        return self.recipe.forward(self._model, batch, loss=self._loss)
 
     def _train(self, batches: Sequence[Any]) -> Tensor:
         if self._reevaluates:
@@ -85,6 +88,8 @@ class EagerStep(Step):
 
     def _gradients(self, batches: Sequence[Any]) -> Tensor:
         self._begin("optimizer")
+        if self.recipe.master_weights:
+            self.recipe.trained()  # gives newly trained parameters their masters
         self.zero_grad()
         return self._backward(batches)
 
@@ -92,9 +97,14 @@ class EagerStep(Step):
         if (limit := self.recipe.clip_grad_norm) is not None:
             if self._scaler is not None:
                 self._scaler.unscale_(self._optimizer)
-            self.grad_norm = nn.utils.clip_grad_norm_(self._weights, limit)
+            weights = [w for group in self._optimizer.param_groups for w in group["params"]]
+            if any(weight.grad is not None and weight.grad.is_sparse for weight in weights):
+                raise InvalidTrial("torch cannot clip sparse gradients; leave out clip_grad_norm")
+            self.grad_norm = nn.utils.clip_grad_norm_(weights, limit)
 
     def _backward(self, batches: Sequence[Any]) -> Tensor:
+        if self._ddp is not None and self._ddp.is_outdated():
+            self._model = self._ddp = self._ddp.renewed()
         count, losses = len(batches), []
         for position in range(count - 1):
             with nullcontext() if self._ddp is None else self._ddp.no_sync():
@@ -108,7 +118,7 @@ class EagerStep(Step):
     def _micro_batch(self, batch: Any, position: int, count: int) -> Tensor:
         self._begin_micro_batch(position)
         self._begin("forward")
-        loss = self.recipe.forward(self._model, batch)
+        loss = self.recipe.forward(self._model, batch, loss=self._loss)
         self._begin("backward")
         if self.on_phase and self.recipe.group is not None:
             when_gradients_are_computed(loss, lambda: self._begin("communication"))

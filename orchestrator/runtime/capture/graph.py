@@ -1,201 +1,278 @@
-"""capture=graph and capture=fused: the whole step, recorded once and replayed.
+"""capture=graph and capture=fused: the whole step, recorded and replayed.
 
-One micro-batch on one rank is a single graph. With accumulation, the graph of one micro-batch is
-replayed for each and the tail follows, so capturing costs the same for any number of them.
+A micro-batch's forward and backward are one graph and the tail is another. Guards and hooks come
+between them, and one tail serves every shape of batch and any number of micro-batches.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.capture import inductor
-from orchestrator.runtime.capture import tail as tails
-from orchestrator.runtime.capture.devices import (
-    Function,
-    Part,
-    graphs_for,
-    in_sequence,
-    run_plainly,
-)
+from orchestrator.runtime.capture.advice import advice_for
+from orchestrator.runtime.capture.devices import graphs_for
 from orchestrator.runtime.capture.hazards import Hazard
 from orchestrator.runtime.capture.recipe import Recipe
-from orchestrator.runtime.capture.recording import leaving_no_trace, record
-from orchestrator.runtime.capture.replicas import start_from_the_same_weights
-from orchestrator.runtime.capture.signature import signature
+from orchestrator.runtime.capture.recording import Recording
+from orchestrator.runtime.capture.replays import Replays
+from orchestrator.runtime.capture.replicas import check_same_parameters, start_from_the_same_weights
 from orchestrator.runtime.capture.step import Step, mean
+from orchestrator.runtime.capture.tail import Tail
+from orchestrator.runtime.capture.update import Update
 from orchestrator.runtime.flops.counter import is_counting
-from orchestrator.runtime.internals import pytree
-
-MOST_SHAPES = 4
-
-
-@dataclass
-class _Capture:
-    structure: Any
-    # Static buffers, and the plain values of the batch between them.
-    leaves: list[Any]
-    replay: Function
+from orchestrator.runtime.internals import ACCUMULATION_HOOKS, hooks_registered
+from orchestrator.runtime.trees import Tree
 
 
-class GraphStep(Step):
+class _ReplayedStep(Step):
     steps_to_settle = 2
 
     def __init__(self, recipe: Recipe, mode: str) -> None:
         super().__init__(recipe)
         if mode == "fused":
             inductor.require_compiler(mode)
-        tails.check_optimizer(recipe, mode)
-        start_from_the_same_weights(recipe, model_too=True)
-        self._graphs = graphs_for(recipe.device, mode)
-        self._scale = tails.LossScale(recipe.device) if recipe.precision == "fp16" else None
-        self._tail: tails.Tail | None = None
-        self._captures: dict[Hashable, _Capture] = {}
-        self._finish: Function | None = None
-        self._weights = [] if recipe.optimizer else list(recipe.model.parameters())
-        self._addresses: list[int] = []
-        modes = "capture=harvest or capture=compile" if recipe.optimizer else "capture=compile"
-        self._advice = f"Use {modes}, or change that code"
+        recipe.check_sized(mode)
+        self._graphs = graphs_for(recipe.device, mode, compiled=mode == "fused")
+        # Weights that the optimizer trains outside the model.
+        self._outside: list[Tensor] = []
+        roots = {"model": recipe.model, "loss": recipe.loss, "weights": self._outside}
+        self._replays = Replays(self._graphs, roots)
 
     @property
     def captures(self) -> int:
-        return self._graphs.captured
+        return self._replays.captures
 
     @property
     def loss_scale(self) -> float:
-        return float(self._scale.value) if self._scale else 1.0
+        return 1.0
 
     def zero_grad(self) -> None:
         """The gradients' buffers are part of the graph."""
 
-    def _infer(self, batch: Any) -> Any:
-        if (addresses := list(map(Tensor.data_ptr, self._weights))) != self._addresses:
-            self._addresses, self._captures = addresses, {}
-        output = self._run(
-            batch, 1, lambda fixed: [Part(partial(self._forward, fixed), self._advice)]
-        )
-        return pytree.tree_map_only(Tensor, Tensor.clone, output)
+    def notes(self) -> list[str]:
+        return list(self._graphs.notes)
 
-    def _train(self, batches: Sequence[Any]) -> Tensor:
-        self._begin("replay")
-        tail = self._tail
-        if tail is None or tail.outdated:
-            tail = self._new_tail(batches[0])
-        tail.before_step()
-        count = len(batches)
-        parts = partial(self._parts, tail, count)
-        with torch.no_grad():
-            if count > 1:
-                tail.zero()
-            losses = []
-            for position, batch in enumerate(batches):
-                self._begin_micro_batch(position)
-                losses.append(self._run(batch, count, parts).clone())
-            if count > 1:
-                self._finish_accumulating(tail)
-        return mean(losses)
+    def pause_checks(self) -> None:
+        self._replays.checks = False
 
-    def _parts(self, tail: tails.Tail, count: int, batch: Any) -> list[Part]:
-        backward = Part(partial(self._backward, tail, count, batch), self._advice)
-        if count > 1:
-            return [backward]
-        if self.recipe.group is not None:
-            return [backward, *self._tail_parts(tail)]
-        # The model has passed the hazard check once, so one part can hold both.
-        advice = f"{self._advice}; if it is the optimizer's, {tails.ADVICE}"
-        return [Part(in_sequence([backward.function, tail.run]), advice)]
-
-    def _tail_parts(self, tail: tails.Tail) -> list[Part]:
-        reduce = [Part(partial(self._all_reduce, tail), collective=True)] * (
-            self.recipe.group is not None
-        )
-        return [*reduce, Part(tail.run, tails.ADVICE)]
-
-    def _all_reduce(self, tail: tails.Tail) -> None:
-        self._begin("communication")
-        tail.all_reduce()
-        self._begin("optimizer")
-
-    def _finish_accumulating(self, tail: tails.Tail) -> None:
-        if not self._may_replay():
-            run_plainly(self._tail_parts(tail))
-            return
-        self._finish = self._finish or self._graphs.capture(self._tail_parts(tail))
-        self._finish()
+    def resume_checks(self) -> bool:
+        self._replays.checks = True
+        self._replays.doubt()
+        return True
 
     def _forward(self, batch: Any) -> Any:
         # Autocast's cache would keep casts of old weights alive in the graph.
         return self.recipe.forward(self.recipe.model, batch, cache_casts=False)
 
-    def _backward(self, tail: tails.Tail, count: int, batch: Any) -> Tensor:
+    def _refusal(self, hazard: Hazard, batch: Any) -> InvalidTrial:
+        return self._graphs.refuse(hazard, advice_for(self.recipe, batch))
+
+    def _infer(self, batch: Any) -> Any:
+        if is_counting():
+            return self._forward(batch)
+        self._replays.follow()
+        try:
+            form, tensors = self._replays.run(self._forward, Tree(batch))
+        except Hazard as hazard:
+            raise self._refusal(hazard, batch) from None
+        return form.rebuilt([tensor.clone() for tensor in tensors])
+
+    def _train(self, batches: Sequence[Any]) -> Tensor:
+        raise TypeError("this step has no optimizer")
+
+
+class _Reach(NamedTuple):
+    """Where a backward pass arrives."""
+
+    # Positions among the optimizer's trained parameters.
+    trained: tuple[int, ...]
+    # Positions among the other leaves, and among the batch's tensors. Their gradients are returned.
+    others: tuple[int, ...]
+    batch: tuple[int, ...]
+
+
+class GraphStep(_ReplayedStep):
+    def __init__(self, recipe: Recipe, mode: str) -> None:
+        super().__init__(recipe, mode)
+        start_from_the_same_weights(recipe, model_too=True)
+        reduce = None if recipe.group is None else self._all_reduce
+        self._update = Update(recipe, self._graphs, self.grad_norm, reduce)
+        self._trained: list[Tensor] = []
+        # Leaves that this optimizer does not train, such as a GAN's other network.
+        self._others: dict[Tensor, int] = {}
+        self._hooked, self._hooks_seen = False, 0
+        self._agreed: list[Tensor] | None = None
+
+    @property
+    def captures(self) -> int:
+        # The first tail is made along with the first graph.
+        return super().captures + max(0, self._update.captures - 1)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._update.scale.value) if self._update.scale else 1.0
+
+    def _train(self, batches: Sequence[Any]) -> Tensor:
+        self._begin("replay")
+        update, count = self._update, len(batches)
+        if update.begin_step(weights_may_have_changed=self._replays.follow()):
+            self._replays.invalidate()
+        if update.tail is None:
+            self._trained, own = self.recipe.trained(), set(self.recipe.model.parameters())
+            self._outside[:] = [weight for weight in self.recipe.held() if weight not in own]
+        if self._hooked or update.tail is None or self._hooks_seen != hooks_registered():
+            self._hooks_seen = hooks_registered()
+            self._hooked = any(map(ACCUMULATION_HOOKS, self._trained))
+        if self._hooked and update.tail is not None:
+            update.tail.attach()
+        losses, reached = [], set[int]()
+        with torch.no_grad():
+            if count > 1 and update.tail is not None:
+                update.tail.zero()
+            for position, batch in enumerate(batches):
+                self._begin_micro_batch(position)
+                loss, reach = self._micro_batch(batch, count)
+                losses.append(loss)
+                reached.update(reach.trained)
+                if self._hooked:
+                    reached -= self._run_hooks(reach)
+            if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
+                torch._foreach_div_(cast(Tail, update.tail).gradients, self.recipe.replicas)
+            update.finish_step(self._unreached(reached))
+        return mean(losses)
+
+    def _micro_batch(self, batch: Any, count: int) -> tuple[Tensor, _Reach]:
+        tree = Tree(batch)
+        shares = count * (1 if self._hooked else self.recipe.replicas)
+        backward = partial(self._backward, shares, count > 1)
+        if is_counting() and self._update.tail is not None:
+            loss, gradients, reach = backward(batch)
+        else:
+            try:
+                form, (loss, *gradients) = self._replays.run(
+                    backward, tree, (shares, count > 1), self._outboxes, self._adopt
+                )
+            except Hazard as hazard:
+                raise self._refusal(hazard, batch) from None
+            reach = form.values[-1]
+        if gradients:
+            self._hand_over(reach, gradients, tree)
+        return loss.clone(), reach
+
+    def _backward(self, shares: int, add: bool, batch: Any) -> tuple[Tensor, list[Tensor], _Reach]:
+        # Before the loss runs, since it may ask for a gradient of the batch for its own use.
+        given = {t: place for place, t in enumerate(Tree(batch).tensors) if t.requires_grad}
+        trained = {parameter: position for position, parameter in enumerate(self._trained)}
         with torch.enable_grad():
             loss = scaled = self._forward(batch)
-            if (shares := count * self.recipe.replicas) > 1:
+            if shares > 1:
                 scaled = scaled / shares
-            if self._scale is not None:
-                scaled = scaled * self._scale.value
-            gradients = torch.autograd.grad(scaled, tail.parameters)
-        tail.receive(gradients, add=count > 1)
-        return loss.detach()
+            if self._update.scale is not None:
+                scaled = scaled * self._update.scale.value
+            others = [p for p in _leaves(scaled) if p not in trained and self._outlives_the_step(p)]
+            found = self._gradients(scaled, [*trained, *others, *given])
+        own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
+        tail = self._update.tail
+        if tail is not None and own.keys() <= set(tail.parameters):
+            tail.receive(own, add=add)
+        reach = _Reach(
+            tuple(trained[parameter] for parameter in own),
+            tuple(self._others.setdefault(p, len(self._others)) for p in others if p in found),
+            tuple(given[tensor] for tensor in given if tensor in found),
+        )
+        return loss.detach(), list(found.values()), reach
 
-    def _may_replay(self) -> bool:
-        return (self._tail is None or self._tail.ready) and not is_counting()
-
-    def _run(self, batch: Any, count: int, parts: Callable[[Any], list[Part]]) -> Any:
-        if not self._may_replay():
-            return run_plainly(parts(batch))
-        leaves, structure = pytree.tree_flatten(batch)
-        key = signature(leaves), count, self.recipe.model.training
-        capture = self._captures.get(key)
-        if capture is None or capture.structure != structure:
-            capture = self._captures[key] = self._capture(leaves, structure, parts)
-        for buffer, leaf in zip(capture.leaves, leaves, strict=True):
-            if isinstance(buffer, Tensor):
-                buffer.copy_(leaf, non_blocking=True)
-        return capture.replay()
-
-    def _capture(
-        self, leaves: list[Any], structure: Any, parts: Callable[[Any], list[Part]]
-    ) -> _Capture:
-        if len(self._captures) == MOST_SHAPES:
-            cause = f"its batches come in more than {MOST_SHAPES} shapes or sets of Python values"
-            raise self._graphs.refuse(Hazard(cause), self._advice)
-        fixed = [self._copy(leaf) for leaf in leaves]
-        replay = self._graphs.capture(parts(pytree.tree_unflatten(fixed, structure)))
-        return _Capture(structure, fixed, replay)
-
-    def _copy(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.detach().to(self.recipe.device, copy=True)
-
-    def _new_tail(self, batch: Any) -> tails.Tail:
-        """Rehearses one backward pass, to learn which parameters it reaches."""
-        trained = self.recipe.trained()
-        used: list[Tensor] = []
-        batch = pytree.tree_map(self._copy, batch)
-
-        def rehearse() -> None:
-            with torch.enable_grad():
-                gradients = torch.autograd.grad(self._forward(batch), trained, allow_unused=True)
-            used.extend(p for p, g in zip(trained, gradients, strict=True) if g is not None)
-
+    def _gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[Tensor, Tensor]:
         try:
-            with leaving_no_trace(self.recipe.device) as undo:
-                record(rehearse, undo, self.recipe.device)
-        except Hazard as hazard:
-            raise self._graphs.refuse(hazard, self._advice) from None
+            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
         except RuntimeError as error:
             if "use_reentrant" not in str(error):
                 raise
             raise InvalidTrial(
                 f"capture={self._graphs.mode} needs checkpoint(..., use_reentrant=False)"
             ) from None
-        compiled = self._graphs.compiled
-        self._tail = tails.Tail(self.recipe, used, self._scale, self.grad_norm, compiled=compiled)
-        self._captures, self._finish = {}, None
-        return self._tail
+        return {leaf: g for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
+
+    def _outlives_the_step(self, leaf: Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) or self._replays.watch.has(leaf)
+
+    def _outboxes(self) -> list[Tensor]:
+        return self._update.tail.outboxes if self._update.tail else []
+
+    def _adopt(self, recording: Recording) -> bool:
+        """Makes room in the tail for the gradients that this recording computes."""
+        reached = [self._trained[position] for position in recording.result.values[-1].trained]
+        tail = self._update.tail
+        if tail is not None and set(reached) == set(tail.parameters):
+            return True
+        if tail is not None:
+            self._check_may_vary(recording)
+            if set(reached) <= set(tail.parameters):
+                return True
+        elif self._agreed is None or set(self._agreed) != set(self._trained):
+            check_same_parameters(self.recipe, recording.result.values[-1].trained)
+            self._agreed = self._trained
+        self._update.hold(reached)
+        return False
+
+    def _check_may_vary(self, recording: Recording) -> None:
+        cause = "which parameters get a gradient"
+        for guard in (guard for guard in recording.guards if guard.by_chance):
+            raise Hazard(f"a random draw decides {cause}", guard.place)
+        if self.recipe.group is not None:
+            place = recording.guards[-1].place if recording.guards else ()
+            raise Hazard(f"{cause} varies, so the ranks would not average the same ones", place)
+
+    def _hand_over(self, reach: _Reach, gradients: Sequence[Tensor], batch: Tree) -> None:
+        """As `backward` would, for another optimizer or for what computed the batch."""
+        others = list(self._others)
+        for position, gradient in zip(reach.others, gradients, strict=False):
+            leaf = others[position]
+            if leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(gradient)
+            else:
+                leaf.grad.add_(gradient)
+            for hook in (ACCUMULATION_HOOKS(leaf) or {}).values():
+                hook(leaf)
+        if reach.batch:
+            inputs = [batch.tensors[position] for position in reach.batch]
+            torch.autograd.backward(inputs, [g.clone() for g in gradients[len(reach.others) :]])
+
+    def _run_hooks(self, reach: _Reach) -> set[int]:
+        """Returns the positions of the parameters whose gradient a hook took away."""
+        for position in reversed(reach.trained):
+            parameter = self._trained[position]
+            for hook in list((ACCUMULATION_HOOKS(parameter) or {}).values()):
+                hook(parameter)
+        cleared = set(cast(Tail, self._update.tail).take_back_gradients())
+        return {position for position in reach.trained if self._trained[position] in cleared}
+
+    def _unreached(self, reached: set[int]) -> set[Tensor]:
+        held = cast(Tail, self._update.tail).parameters
+        if len(reached) == len(held):
+            return set()
+        return set(held) - {self._trained[position] for position in reached}
+
+    def _all_reduce(self) -> None:
+        self._begin("communication")
+        cast(Tail, self._update.tail).all_reduce()
+        self._begin("optimizer")
+
+
+def replayed_step(recipe: Recipe, mode: str) -> Step:
+    return (_ReplayedStep if recipe.optimizer is None else GraphStep)(recipe, mode)
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    nodes = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
-"""What cannot be replayed, and where in the user's code it happens."""
+"""What cannot be replayed, and where in the user's code and its libraries it happens."""
 
 import linecache
 import sys
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -11,32 +12,42 @@ import torch
 from orchestrator.core.sources import PACKAGE, is_users
 from orchestrator.runtime.internals import OpOverload, arguments_by_name, name_of, tensors_in
 
-Place = tuple[str, int] | None
+# Files and lines: a library's innermost, then the user's that called it. Either may be missing.
+Place = tuple[tuple[str, int], ...]
 
 _NOT_A_PLACE = (str(Path(torch.__file__).parent) + "/", str(PACKAGE / "runtime"), "<")
 _OPTIMIZERS = str(Path(torch.optim.__file__).parent)
 
 
 class Hazard(Exception):
-    def __init__(self, cause: str, place: Place = None) -> None:
-        if place is not None:
-            source = linecache.getline(*place).strip()
-            cause += f", at {place[0]}:{place[1]}" + (f" ({source})" if source else "")
+    def __init__(self, cause: str, place: Place = ()) -> None:
+        if place:
+            cause += ", at " + ", called from ".join(_quote(*line) for line in place)
         super().__init__(cause)
 
 
+def _quote(file: str, line: int) -> str:
+    source = linecache.getline(file, line).strip()
+    return f"{file}:{line}" + (f" ({source})" if source else "")
+
+
 def current_place() -> Place:
-    """The innermost line of the user's code inside the step; failing that, of a library's."""
-    library = None
+    """Where the step that is being recorded has got to."""
+    library: Place = ()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_recorded":
         file = frame.f_code.co_filename
         if is_users(file):
-            return file, frame.f_lineno
-        if library is None and (not file.startswith(_NOT_A_PLACE) or file.startswith(_OPTIMIZERS)):
-            library = file, frame.f_lineno
+            return *library, (file, frame.f_lineno)
+        if not library and _is_library(file):
+            library = ((file, frame.f_lineno),)
         frame = frame.f_back
     return library
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return not file.startswith(_NOT_A_PLACE) or file.startswith(_OPTIMIZERS)
 
 
 def reads_on_host(op: OpOverload) -> bool:
@@ -60,9 +71,14 @@ def unsupported(op: OpOverload, leaves: list[Any]) -> str | None:
     for leaf in leaves:
         if isinstance(leaf, torch.Generator):
             return "it draws from a generator of its own"
-        if isinstance(leaf, torch.Tensor):
-            if leaf.layout != torch.strided or leaf.is_nested:
-                return "it uses a sparse or nested tensor, whose size depends on the data"
-            if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                return f"it uses a {type(leaf).__name__}, which has no fixed memory"
+        if isinstance(leaf, torch.Tensor) and (cause := lacks_fixed_memory(leaf)):
+            return cause
+    return None
+
+
+def lacks_fixed_memory(tensor: torch.Tensor) -> str | None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "it uses a sparse or nested tensor, whose size depends on the data"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"it uses a {type(tensor).__name__}, which has no fixed memory"
     return None

@@ -1,8 +1,12 @@
 """Dynamo and Inductor. Every use of their private modules is in this file."""
 
+import operator
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -12,7 +16,7 @@ from torch._dynamo.utils import counters
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.machine import cache_folder, cpu_name
 from orchestrator.core.spec import digest
-from orchestrator.runtime.internals import OpOverload
+from orchestrator.runtime.internals import OpOverload, written_by
 
 _ATEN = torch.ops.aten
 # Inductor's CPU code for pooling works out its indices one at a time.
@@ -66,6 +70,11 @@ def draw_random_numbers_as_eager() -> None:
     config.fallback_random = True
 
 
+def leaving_numpy_alone() -> Any:
+    """Dynamo would draw NumPy's random numbers from torch's generator."""
+    return torch._dynamo.config.patch(trace_numpy=False)
+
+
 def require_compiler(mode: str) -> None:
     compiler = _compiler()
     if shutil.which(compiler) is None:
@@ -75,22 +84,137 @@ def require_compiler(mode: str) -> None:
         )
 
 
-def compile_graph(
-    graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], device: torch.device
-) -> Callable[..., Any]:
+def compile_library(source: str) -> Any:
+    """C++ as a ctypes library, built for this processor and kept in Inductor's cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
+
+
+class Shapes:
+    """Makes a graph's example inputs, whose sizes may be symbols."""
+
+    def __init__(self, device: torch.device) -> None:
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.device, self.environment = device, ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.environment)
+        self.symbols: list[Any] = []
+
+    def symbol(self, value: int) -> Any:
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = LocalSource(f"number_{len(self.symbols)}")
+        symbol = self.environment.create_symbol(
+            value, source, DimDynamic.DYNAMIC, positive=True if value >= 0 else None
+        )
+        self.symbols.append(self.environment.create_symintnode(symbol, hint=value, source=source))
+        return self.symbols[-1]
+
+    def tensor(self, like: torch.Tensor, sizes: Any = None, order: Any = None) -> torch.Tensor:
+        """Dense with these sizes in this order of dimensions, or else just as `like` is."""
+        options: Any = {"dtype": like.dtype, "device": self.device if like.is_meta else like.device}
+        if sizes is not None:
+            with self.mode:
+                return torch.empty_permuted(sizes, list(order), **options)
+        elements = like.untyped_storage().nbytes() // like.element_size()
+        with self.mode:
+            whole = torch.empty(elements, **options)
+            return whole.as_strided(like.shape, like.stride(), like.storage_offset()).detach()
+
+
+@dataclass
+class Compiled:
+    run: Callable[..., Any]
+    # Whether the code is right for these values of the symbols.
+    admits: Callable[[Sequence[int]], bool]
+
+
+class _Unwrapping:
+    """Calls the generated code itself, if the first call shows that its wrappers change nothing.
+
+    They take a tenth of a small model's step.
+    """
+
+    def __init__(self, wrapped: Callable[..., Any]) -> None:
+        self._wrapped = wrapped
+        self._call: Callable[[list[Any]], Any] = self._first_call
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._call(list(inputs))
+
+    def _first_call(self, inputs: list[Any]) -> Any:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        seen: list[Any] = []
+        call = CompiledFxGraph.__call__
+
+        def watched(graph: CompiledFxGraph, given: Any) -> Any:
+            arguments, results = list(given), call(graph, given)
+            seen.append((graph.current_callable, list(map(id, [*arguments, *results])), results))
+            return results
+
+        with mock.patch.object(CompiledFxGraph, "__call__", watched):
+            outputs = self._wrapped(*inputs)
+        self._call = lambda inputs: self._wrapped(*inputs)
+        if len(seen) == 1 and seen[0][1] == list(map(id, [*inputs, *outputs])):
+            self._call = seen[0][0]
+        return outputs
+
+
+def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) -> Compiled:
+    from torch._guards import TracingContext, tracing
     from torch._inductor import lowering, standalone_compile
     from torch._inductor.decomposition import decompositions
 
-    options: dict[str, Any] = {"dynamic_shapes": "from_example_inputs", "options": {}}
+    _reshape_where_harmless(graph)
+    module, options = torch.fx.GraphModule({}, graph), {}
     with torch.no_grad(), mock.patch.dict(decompositions), mock.patch.dict(lowering.lowerings):
         # On a GPU the launches are replayed from a CUDA graph, so the wrapper's speed is no matter.
-        if device.type == "cpu":
-            options["options"] = {"config_patches": _ON_CPU}
-            _compute_scalars_once(graph)
+        if shapes.device.type == "cpu":
+            options = {"config_patches": _ON_CPU}
+            _compute_scalars_once(module)
             for op in _FASTER_IN_ATEN:
                 decompositions.pop(op, None)
                 lowering.lowerings[op] = lowering.fallback_handler(op, False)
-        return standalone_compile(graph, list(inputs), **options)
+        with (
+            tracing(TracingContext(shapes.mode)),
+            torch.autocast(shapes.device.type, enabled=False),
+        ):
+            run: Callable[..., Any] = standalone_compile(
+                module, list(inputs), dynamic_shapes="from_tracing_context", options=options
+            )
+    if shapes.device.type == "cpu":
+        run = _Unwrapping(run)
+    conditions = shapes.environment.produce_guards_expression(shapes.symbols, ignore_static=False)
+    evaluate = shapes.environment.evaluate_guards_expression
+    return Compiled(run, lambda values: not conditions or evaluate(conditions, values))
+
+
+def _reshape_where_harmless(graph: torch.fx.Graph) -> None:
+    """The compiler may lay a result out otherwise than eager did, and a view of it then fails.
+
+    A reshape may copy, so it will not do for memory that is written later.
+    """
+    base: dict[Any, Any] = {}
+    views: dict[Any, list[torch.fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        op = node.target
+        aliases = op is operator.getitem or (
+            isinstance(op, OpOverload) and op._schema.returns and op._schema.returns[0].alias_info
+        )
+        first = node.all_input_nodes[:1]
+        base[node] = base[node.kwargs.get("out", first[0])] if aliases and first else node
+        if op in (_ATEN.view.default, _ATEN._unsafe_view.default):
+            base[node] = base[first[0]]
+            views[base[node]].append(node)
+        elif isinstance(op, OpOverload):
+            for written in written_by(op, node.args, node.kwargs):
+                views.pop(base[written], None)
+    for node in chain.from_iterable(views.values()):
+        node.target = _ATEN.reshape.default
 
 
 def _compute_scalars_once(module: torch.fx.GraphModule) -> None:
@@ -103,7 +227,7 @@ def _compute_scalars_once(module: torch.fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         # Not one that is written in place, here or later: the barrier is a copy.
         involved = [n.target for n in (node, *node.users) if isinstance(n.target, OpOverload)]
-        if node.meta.get("scalar") and not any(
+        if _dimensions(node) == 0 and not any(
             op._schema.is_mutable or op.is_view for op in involved
         ):
             with module.graph.inserting_after(node):
@@ -113,13 +237,23 @@ def _compute_scalars_once(module: torch.fx.GraphModule) -> None:
             with module.graph.inserting_after(written):
                 stored = module.graph.call_function(_ATEN.select.int, (written, 0, 0))
             for user in list(node.users):
-                if user.meta.get("scalar") is False:
+                if _dimensions(user):
                     user.replace_input_with(node, stored)
     module.recompile()
 
 
+def _dimensions(node: torch.fx.Node) -> int | None:
+    like = node.meta.get("like")
+    return None if like is None or node.op != "call_function" else like.dim()
+
+
 def graphs_compiled() -> int:
     return counters["stats"]["unique_graphs"]
+
+
+def graphs_given() -> int:
+    """To Inductor, by anyone, whether it had them in its cache or not."""
+    return sum(counters["inductor"][f"fxgraph_cache_{end}"] for end in ("hit", "miss", "bypass"))
 
 
 def graph_breaks() -> int:

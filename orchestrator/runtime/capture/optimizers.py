@@ -1,6 +1,7 @@
 """The user's optimizer, made replayable: its rate is a tensor and its state stays in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from orchestrator.runtime.capture.flat import Flat
 from orchestrator.runtime.capture.scalars import ScalarsAsTensors
-from orchestrator.runtime.internals import tensors_in
+from orchestrator.runtime.internals import tensors_in, write_count
 
 _ELEMENTWISE = (SGD, Adam, AdamW)
+# Weights, gradients and two moments of this size each stay in a core's cache, so passes are cheap.
+_CACHED_BYTES = 2**18
 
 
 @dataclass
@@ -25,40 +28,80 @@ class Bucket:
     rate: Tensor
 
 
+def step_plainly(optimizer: Optimizer, overflowed: Tensor | None) -> bool:
+    """The optimizer's own step, with its hooks. Returns whether it was taken."""
+    if overflowed is not None and overflowed:
+        return False
+    groups = optimizer.param_groups
+    fusable = type(optimizer) in (Adam, AdamW) and all(
+        not (group["differentiable"] or weight.is_complex())
+        for group in groups
+        for weight in group["params"]
+    )
+    with _setting([(group, {"fused": True, "foreach": False}) for group in groups if fusable]):
+        optimizer.step()
+    return True
+
+
+def _wants_fused_kernel(buckets: Sequence[Bucket]) -> bool:
+    """It makes one pass over memory, as compiled code does, but rounds otherwise than eager."""
+    wholes = [bucket.gradients.whole for bucket in buckets]
+    if any(whole.is_complex() for whole in wholes):
+        return False
+    in_cache = wholes[0].is_cpu and sum(whole.nbytes for whole in wholes) <= _CACHED_BYTES
+    return not in_cache or any(bucket.group.get("fused") for bucket in buckets)
+
+
+def step_count(optimizer: Optimizer, weight: Tensor) -> float:
+    count = optimizer.state.get(weight, {}).get("step", 0)
+    return float(count) if type(optimizer) in _ELEMENTWISE else 0.0
+
+
+@contextmanager
+def _setting(changes: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[None]:
+    """Changes the keys that each group has, for a while."""
+    own = [{key: group[key] for key in new if key in group} for group, new in changes]
+    for (group, new), old in zip(changes, own, strict=True):
+        group.update({key: new[key] for key in old})
+    try:
+        yield
+    finally:
+        for (group, _), old in zip(changes, own, strict=True):
+            group.update(old)
+
+
 class AnyOptimizer:
     """Calls the optimizer itself, tensor by tensor."""
 
     def __init__(self, optimizer: Optimizer, buckets: Sequence[Bucket], *, compiled: bool) -> None:
-        self._optimizer, self._buckets, self._compiled = optimizer, buckets, compiled
+        self._optimizer, self._buckets = optimizer, buckets
+        self._fused = not compiled and _wants_fused_kernel(buckets)
         self._weights = [weight for bucket in buckets for weight in bucket.weights]
         # Optimizers make their state in their first step, which therefore cannot be captured.
         self.ready = False
 
     def step(self, overflowed: Tensor | None) -> None:
-        if not self.ready:
-            if overflowed is None or not overflowed:
-                self._optimizer.step()
-                self._move_state_to_device()
-                self.ready = True
-            return
-        groups = self._optimizer.param_groups
-        own = [dict(group) for group in groups]
+        changes = []
         for bucket in self._buckets:
             replayable = {"lr": bucket.rate, "foreach": False, "capturable": bucket.rate.is_cuda}
             if type(self._optimizer) in _ELEMENTWISE:
-                replayable["fused"] = not self._compiled
-            bucket.group.update({k: v for k, v in replayable.items() if k in bucket.group})
-        try:
+                replayable["fused"] = self._fused
+            changes.append((bucket.group, replayable))
+        with _setting(changes):
             _step_unless(overflowed, self._optimizer, self._weights)
-        finally:
-            for group, settings in zip(groups, own, strict=True):
-                group.update(settings)
 
-    def _move_state_to_device(self) -> None:
+    def after_plain_step(self) -> None:
         for weight, state in self._optimizer.state.items():
             state.update(
                 {k: v.to(weight.device) for k, v in state.items() if isinstance(v, Tensor)}
             )
+        self.ready = True
+
+    def after_replay(self) -> None:
+        """It has nothing to keep track of."""
+
+    def follows_the_counts(self) -> bool:
+        return True
 
 
 class FlatOptimizer:
@@ -70,34 +113,47 @@ class FlatOptimizer:
     ready = True
 
     def __init__(self, optimizer: Optimizer, buckets: Sequence[Bucket], *, compiled: bool) -> None:
-        self._compiled = compiled
+        self._fused = not compiled and _wants_fused_kernel(buckets)
         self._step_counts: list[tuple[Tensor, Tensor]] = []
         groups, states = [], {}
         for bucket in buckets:
             whole = Flat.adopting(bucket.weights).whole
             whole.grad = bucket.gradients.whole
             settings = {"params": [whole], "lr": bucket.rate, "foreach": False}
-            # The fused kernel does in one pass what Inductor would.
-            settings |= {"fused": not compiled, "capturable": whole.is_cuda and not compiled}
+            settings |= {"fused": self._fused, "capturable": whole.is_cuda and self._fused}
             groups.append(bucket.group | settings)
             states[whole] = self._adopt_state(optimizer, bucket)
         self._weights = list(states)
         self._twin = type(optimizer)(groups)  # type: ignore[call-arg]
         self._twin.state.update(states)
+        self.after_replay()
 
     @staticmethod
     def can_take(optimizer: Optimizer, buckets: Sequence[Bucket]) -> bool:
         if type(optimizer) not in _ELEMENTWISE:
             return False
-        for bucket in buckets:
-            counts = {float(optimizer.state.get(w, {}).get("step", 0)) for w in bucket.weights}
-            # With dampening, SGD's first step differs from a step on zero momentum.
-            if len(counts) > 1 or bucket.group.get("dampening") or bucket.weights[0].is_complex():
+        # With dampening, SGD's first step differs from a step on zero momentum.
+        return not any(b.group.get("dampening") or b.weights[0].is_complex() for b in buckets)
+
+    def after_plain_step(self) -> None:
+        """`follows_the_counts` will find it."""
+
+    def after_replay(self) -> None:
+        self._writes = [write_count(shown) for shown, _ in self._step_counts]
+
+    def follows_the_counts(self) -> bool:
+        """Catches up with steps that were not replays. False if they left some weights out."""
+        if self._writes == [write_count(shown) for shown, _ in self._step_counts]:
+            return True
+        for shown, count in self._step_counts:
+            if shown.min() != shown.max():
                 return False
+            count.copy_(shown[0])
+        self.after_replay()
         return True
 
     def step(self, overflowed: Tensor | None) -> None:
-        if self._compiled:
+        if not self._fused:
             _step_unless(overflowed, self._twin, self._weights)
         else:
             if overflowed is not None:  # as GradScaler tells a fused optimizer

@@ -59,4 +59,6 @@ def capture_step(
     recipe = Recipe(
         model, loss, optimizer, precision, clip_grad_norm, master_weights, group, options=options
     )
-    return build_step(capture, recipe)
+    step = build_step(capture, recipe)
+    step.refuses_second_update = True
+    return step

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
 
 LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,12 +44,21 @@ class Recipe:
     def replicas(self) -> int:
         return self.group.size() if self.group else 1
 
-    def forward(self, model: nn.Module, batch: Any, *, cache_casts: bool = True) -> Any:
+    def forward(
+        self,
+        model: nn.Module,
+        batch: Any,
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        cache_casts: bool = True,
+    ) -> Any:
+        """`model` and `loss` may be wrapped forms of the recipe's own."""
+        loss = loss or self.loss
         if self._low is None:
-            result = self.loss(model, batch)
+            result = loss(model, batch)
         else:
             with torch.autocast(self.device.type, self._low, cache_enabled=cache_casts):
-                result = self.loss(model, batch)
+                result = loss(model, batch)
         if self.optimizer is None:
             return result
         if not isinstance(result, Tensor) or result.numel() != 1:
@@ -63,9 +72,23 @@ class Recipe:
 
     def trained(self) -> list[Tensor]:
         """The model's own tensors that the optimizer updates, directly or through a master."""
+        return [parameter for parameter in self.held() if parameter.requires_grad]
+
+    def held(self) -> list[Tensor]:
+        """Those, and the frozen ones that are in the optimizer."""
+        if self.master_weights:
+            self._add_masters()
         originals = {master: parameter for parameter, master in self.masters.items()}
         groups = self.optimizer.param_groups if self.optimizer else []
-        return [originals.get(p, p) for group in groups for p in group["params"] if p.requires_grad]
+        return [originals.get(weight, weight) for group in groups for weight in group["params"]]
+
+    def check_sized(self, mode: str) -> None:
+        for name, parameter in self.model.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise InvalidTrial(
+                    f"capture={mode} needs the size of {name}, which is lazy; call the model once "
+                    "on a batch when you build it"
+                )
 
     @torch.no_grad()
     def publish_masters(self) -> None:
@@ -79,7 +102,19 @@ class Recipe:
         for parameter in self.model.parameters():
             if parameter.is_floating_point() and parameter not in kept:
                 if self.optimizer and parameter.requires_grad:
-                    self.masters[parameter] = parameter.detach().float().clone().requires_grad_()
+                    self.masters[parameter] = _master_of(parameter)
                 parameter.data = parameter.data.to(self._low)
+        self._add_masters()
+
+    def _add_masters(self) -> None:
+        """Also for a parameter that is thawed, or joins the optimizer, in mid-training."""
         for group in self.optimizer.param_groups if self.optimizer else []:
-            group["params"] = [self.masters.get(p, p) for p in group["params"]]
+            for index, weight in enumerate(group["params"]):
+                if weight.dtype == self._low and weight.requires_grad:
+                    if weight not in self.masters:
+                        self.masters[weight] = _master_of(weight)
+                    group["params"][index] = self.masters[weight]
+
+
+def _master_of(parameter: Tensor) -> Tensor:
+    return parameter.detach().to(torch.float32, copy=True).requires_grad_()

@@ -1,13 +1,15 @@
 """Data parallelism: torch's DDP where autograd runs in Python, one all-reduce where it does not."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.capture.hazards import Hazard
 from orchestrator.runtime.capture.recipe import LOW_PRECISION, Recipe
 
 
@@ -16,9 +18,9 @@ class Replicated(DistributedDataParallel):
 
     called = False
 
-    def __init__(self, model: nn.Module, recipe: Recipe, own_gradients: bool) -> None:
+    def __init__(self, recipe: Recipe, own_gradients: bool) -> None:
         super().__init__(
-            model,
+            recipe.model,
             device_ids=[recipe.device] if recipe.device.type == "cuda" else None,
             process_group=recipe.group,
             find_unused_parameters=recipe.options.get("find_unused", False),
@@ -27,6 +29,12 @@ class Replicated(DistributedDataParallel):
         )
         if wire := LOW_PRECISION.get(recipe.options.get("compress", "")):
             self.register_comm_hook((self.process_group, wire), _compressed_all_reduce)
+        self.renewed = partial(Replicated, recipe, own_gradients)
+        self._trained = [(p, p.requires_grad) for p in recipe.model.parameters()]
+
+    def is_outdated(self) -> bool:
+        """DDP averages only the parameters that were being trained when it was made."""
+        return any(parameter.requires_grad != was for parameter, was in self._trained)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self.called = True
@@ -73,3 +81,13 @@ def start_from_the_same_weights(recipe: Recipe, *, model_too: bool) -> None:
     own = [*recipe.model.parameters(), *recipe.model.buffers()] if model_too else []
     for tensor in [*own, *recipe.masters.values()]:
         dist.broadcast(tensor.detach(), group=recipe.group, group_src=0)
+
+
+def check_same_parameters(recipe: Recipe, reached: Sequence[int]) -> None:
+    """One all-reduce of a flat buffer is right only if all ranks lay it out alike."""
+    if recipe.group is None:
+        return
+    by_rank: list[Any] = [None] * recipe.replicas
+    dist.all_gather_object(by_rank, reached, group=recipe.group)
+    if any(theirs != reached for theirs in by_rank):
+        raise Hazard("different parameters get a gradient on different ranks")

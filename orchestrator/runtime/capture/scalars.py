@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_WITH_ALPHA = (Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_, torch.add, torch.sub)
+_SUBTRACT = (Tensor.sub, Tensor.sub_, torch.sub)
+_AS_ADDCMUL: dict[Any, Any] = {
+    **dict.fromkeys((Tensor.add, Tensor.sub, torch.add, torch.sub), torch.addcmul),
+    **dict.fromkeys((Tensor.add_, Tensor.sub_), Tensor.addcmul_),
+}
 _WITH_VALUE = (
     Tensor.addcdiv,
     Tensor.addcdiv_,
@@ -24,7 +28,11 @@ class ScalarsAsTensors(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is Tensor.item:
             return args[0].double()
-        coefficient = "alpha" if func in _WITH_ALPHA else "value" if func in _WITH_VALUE else ""
+        coefficient = "alpha" if func in _AS_ADDCMUL else "value" if func in _WITH_VALUE else ""
         if isinstance(kwargs.get(coefficient), Tensor):
-            args = (args[0], args[1] * kwargs.pop(coefficient), *args[2:])
+            factor = kwargs.pop(coefficient)
+            if func in _AS_ADDCMUL:  # which rounds once, as `add` does
+                sign = -1 if func in _SUBTRACT else 1
+                return _AS_ADDCMUL[func](*args, factor.to(args[0].dtype), value=sign, **kwargs)
+            args = (args[0], args[1] * factor, *args[2:])
         return func(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.runtime.capture import applied
 from orchestrator.runtime.capture.recipe import Recipe
 
 
@@ -27,12 +28,19 @@ class Step(ABC):
         self.before_micro_batch: Callable[[int], None] | None = None
         # A profiler's listener, told the name of each phase as it begins.
         self.on_phase: Callable[[str], None] | None = None
+        # Set for a user's loop, which might go on to step the optimizer itself.
+        self.refuses_second_update = False
 
     def __call__(self, *batches: Any) -> Any:
         if not batches:
             raise TypeError("a step takes at least one micro-batch")
         if self.recipe.optimizer is not None:
-            return self._train(batches)
+            if not self.refuses_second_update:
+                return self._train(batches)
+            applied.before_step()
+            loss = self._train(batches)
+            applied.after_step(self.recipe.optimizer)
+            return loss
         outputs = []
         with torch.no_grad():
             for position, batch in enumerate(batches):
@@ -57,6 +65,13 @@ class Step(ABC):
 
     def notes(self) -> list[str]:
         return []
+
+    def pause_checks(self) -> None:  # noqa: B027
+        """Stops the occasional new recording of a replayed step, which would spoil a timing."""
+
+    def resume_checks(self) -> bool:
+        """The next replay of each graph is checked first. Returns whether there are such checks."""
+        return False
 
     def _begin_micro_batch(self, position: int) -> None:
         if self.before_micro_batch is not None:

@@ -4,10 +4,14 @@ Low-precision gradients are copied to fp32 ones, unscaled, measured and clipped;
 steps unless they overflowed; the masters are copied back; the loss scale moves.
 """
 
+import gc
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
+from itertools import chain
+from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -15,13 +19,21 @@ from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.capture.eager import needs_closure
-from orchestrator.runtime.capture.flat import Flat
+from orchestrator.runtime.capture.flat import Flat, is_large
 from orchestrator.runtime.capture.hazards import Hazard
-from orchestrator.runtime.capture.optimizers import AnyOptimizer, Bucket, FlatOptimizer
+from orchestrator.runtime.capture.optimizers import (
+    AnyOptimizer,
+    Bucket,
+    FlatOptimizer,
+    step_count,
+    step_plainly,
+)
 from orchestrator.runtime.capture.recipe import Recipe
-from orchestrator.runtime.internals import mark_as_stepped
+from orchestrator.runtime.internals import dict_version, mark_as_stepped
 
 ADVICE = "capture=compile and capture=eager leave the optimizer as it is"
+_NOT_SETTINGS = {"params": None, "lr": None, "initial_lr": None}
+_GRAD = attrgetter("grad")
 
 
 class LossScale:
@@ -55,6 +67,10 @@ def gradient_factor(
     return factor, None if scale is None else ~norm.isfinite()
 
 
+# The tails in use. Weights and state that one has moved into its buffers stay there.
+_LIVE: "WeakSet[Tail]" = WeakSet()
+
+
 class Tail:
     def __init__(
         self,
@@ -68,46 +84,70 @@ class Tail:
         """`used` are the parameters that get a gradient. `grad_norm` is written at each step."""
         self._recipe, self._scale, self._grad_norm = recipe, scale, grad_norm
         optimizer = self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
+        self.needs_norm = scale is not None or recipe.clip_grad_norm is not None
         self._buckets: list[Bucket] = []
         # Where backward's results go: the model's parameters, and their gradients' buffer.
         self._inboxes: list[tuple[list[Tensor], Flat]] = []
         self._lowered: list[tuple[list[Tensor], list[Tensor]]] = []
-        for group, parameters in _by_group_and_type(recipe, used):
+        for group, parameters in _in_buckets(recipe, used):
             self._add_bucket(group, parameters)
         self.parameters = [parameter for members, _ in self._inboxes for parameter in members]
         self.gradients = [view for _, flat in self._inboxes for view in flat.views]
+        self._gradient_of = dict(zip(self.parameters, self.gradients, strict=True))
+        self._attached = dict(self._gradient_of)  # and the masters
+        for bucket in self._buckets:
+            self._attached |= zip(bucket.weights, bucket.gradients.views, strict=True)
+        self.outboxes = [*self.gradients, *(flat.small for _, flat in self._inboxes)]
+        sharers = _sharing_with(self._gradient_of.keys())
+        self.shares_the_optimizer = any(other._optimizer is optimizer for other in sharers)
         self._rule: FlatOptimizer | AnyOptimizer
-        if not recipe.copies and FlatOptimizer.can_take(optimizer, self._buckets):
-            self._rule = FlatOptimizer(optimizer, self._buckets, compiled=compiled)
-        else:
+        if recipe.copies or sharers or not FlatOptimizer.can_take(optimizer, self._buckets):
             self._rule = AnyOptimizer(optimizer, self._buckets, compiled=compiled)
+        else:
+            self._rule = FlatOptimizer(optimizer, self._buckets, compiled=compiled)
+        self.compiled = compiled
         self._rates: list[Any] = [None] * len(self._buckets)
-        self._settings = self._current_settings()
+        self._settings, self._trained = self.settings(), recipe.trained()
         self._addresses = self._current_addresses()
-        self._state = optimizer.state
+        self._versions: list[int] = []
+        self._note_contents()
         self.attach()
         mark_as_stepped(optimizer)
+        _LIVE.add(self)
 
     @property
     def ready(self) -> bool:
         """False while the next step has to run uncaptured."""
         return self._rule.ready
 
-    @property
-    def outdated(self) -> bool:
-        """Whether the weights were moved, or the optimizer loaded, since this was made."""
-        moved = self._current_addresses() != self._addresses
-        return moved or self._optimizer.state is not self._state
+    def retire(self) -> None:
+        _LIVE.discard(self)
+
+    def is_outdated(self, weights_may_have_changed: bool) -> bool:
+        """Whether the optimizer has other groups or state, or its weights were moved or frozen."""
+        if (versions := self._current_versions()) != self._versions:
+            if not _identical(self._current_contents(), self._contents):
+                return True
+            self._versions = versions
+        if weights_may_have_changed and not (
+            self._current_addresses() == self._addresses
+            and _identical(self._recipe.trained(), self._trained)
+        ):
+            return True
+        return not self._rule.follows_the_counts()
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [group | _NOT_SETTINGS for group in self._optimizer.param_groups]
+
+    def changed_setting(self) -> str | None:
+        """The name of one that a replay would get wrong."""
+        if (settings := self.settings()) == self._settings:
+            return None
+        pairs = zip(settings, self._settings, strict=True)
+        return next(key for now, was in pairs for key in now | was if now.get(key) != was.get(key))
 
     def before_step(self) -> None:
         """The host's part: passes the schedule's rate on."""
-        if (settings := self._current_settings()) != self._settings:
-            pairs = zip(settings, self._settings, strict=False)
-            changed = [key for now, was in pairs for key in now if now[key] != was.get(key)]
-            raise InvalidTrial(
-                f"the optimizer's {changed[0] if changed else 'parameter groups'} changed, and a "
-                f"captured step follows only its lr. {ADVICE}"
-            )
         for index, bucket in enumerate(self._buckets):
             rate = bucket.group.get("lr", 0.0)
             if isinstance(rate, Tensor) or rate != self._rates[index]:
@@ -116,34 +156,53 @@ class Tail:
         if self.parameters[0].grad is not self.gradients[0]:  # the user's loop called zero_grad
             self.attach()
 
-    def attach(self) -> None:
-        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
-            parameter.grad = gradient
-        for bucket in self._buckets:
-            for weight, gradient in zip(bucket.weights, bucket.gradients.views, strict=True):
-                weight.grad = gradient
+    def after_replay(self) -> None:
+        self._rule.after_replay()
 
     def zero(self) -> None:
         for _, flat in self._inboxes:
             flat.whole.zero_()
 
-    def receive(self, gradients: Sequence[Tensor], *, add: bool) -> None:
-        """`gradients` are in the order of `parameters`."""
-        remaining = iter(gradients)
-        for members, flat in self._inboxes:
-            flat.fill([next(remaining) for _ in members], add=add)
+    def receive(self, gradients: Mapping[Tensor, Tensor], *, add: bool) -> None:
+        """`gradients` are by parameter."""
+        rest = dict(gradients)
+        for members, flat in self._inboxes if self.compiled else ():
+            small = members[: flat.small_count]
+            if small and all(parameter in rest for parameter in small):
+                flat.fill_small([rest.pop(parameter) for parameter in small], add=add)
+        targets, values = [self._gradient_of[p] for p in rest], list(rest.values())
+        if self.compiled:  # which can then compute each in its place
+            for target, value in zip(targets, values, strict=True):
+                (target.add_ if add else target.copy_)(value)
+        elif targets:
+            (torch._foreach_add_ if add else torch._foreach_copy_)(targets, values)
+
+    def take_back_gradients(self) -> list[Tensor]:
+        """After hooks, which may have put a new `.grad` in place. Returns those left with none."""
+        if self._is_attached():
+            return []
+        now = {p: p.grad for p, own in self._gradient_of.items() if p.grad is not own}
+        for parameter, gradient in now.items():
+            own = self._gradient_of[parameter]
+            own.zero_() if gradient is None else own.copy_(gradient.detach())
+        self.attach()
+        return [parameter for parameter, gradient in now.items() if gradient is None]
+
+    def skip(self, unreached: Collection[Tensor]) -> None:
+        """Makes the optimizer's own step pass over these."""
+        for parameter in unreached:
+            self._gradient_of[parameter].zero_()
+            parameter.grad = self._recipe.masters.get(parameter, parameter).grad = None
 
     def all_reduce(self) -> None:
         for _, flat in self._inboxes:
             dist.all_reduce(flat.whole, group=self._recipe.group)
 
-    @torch.no_grad()
-    def run(self) -> None:
+    def run(self, *, replayable: bool) -> None:
         for bucket, (_, inbox) in zip(self._buckets, self._inboxes, strict=True):
             if inbox is not bucket.gradients:
                 bucket.gradients.whole.copy_(inbox.whole)
-        needs_norm = self._scale is not None or self._recipe.clip_grad_norm is not None
-        self.apply(self.squared_norm() if needs_norm else None)
+        self.apply(self.squared_norm() if self.needs_norm else None, replayable=replayable)
 
     def squared_norm(self) -> Tensor:
         """This rank's share of it, if the weights are shards."""
@@ -154,35 +213,80 @@ class Tail:
             squares.append(square if copies == 1 else square / copies)
         return sum(squares[1:], squares[0])
 
-    @torch.no_grad()
-    def apply(self, squared_norm: Tensor | None) -> None:
+    def apply(self, squared_norm: Tensor | None, *, replayable: bool) -> None:
         overflowed = None
         if squared_norm is not None:
             limit = self._recipe.clip_grad_norm
             factor, overflowed = gradient_factor(squared_norm, limit, self._scale, self._grad_norm)
             for bucket in self._buckets:
                 bucket.gradients.whole.mul_(factor)
-        self._rule.step(overflowed)
+        if replayable:
+            self._rule.step(overflowed)
+        elif step_plainly(self._optimizer, overflowed):
+            self._rule.after_plain_step()
+            self._note_contents()
         for parameters, masters in self._lowered:
             torch._foreach_copy_(parameters, masters)
         if self._scale is not None and overflowed is not None:
             self._scale.update(overflowed)
 
+    def attach(self) -> None:
+        """Makes the buffers the parameters' `.grad`."""
+        if self._is_attached():
+            return
+        # The optimizer would apply an old gradient of a parameter that is not here.
+        for parameter in self._trained:
+            parameter.grad = None
+        self._optimizer.zero_grad()
+        for tensor, gradient in self._attached.items():
+            tensor.grad = gradient
+
+    def _is_attached(self) -> bool:
+        return all(map(is_, map(_GRAD, self._attached), self._attached.values()))
+
     def _add_bucket(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
         weights = [self._recipe.masters.get(parameter, parameter) for parameter in parameters]
-        rate = torch.zeros((), device=self._recipe.device)
+        # A Python float's precision, except where fused kernels insist on less.
+        precise = torch.float32 if self._recipe.device.type == "cuda" else torch.float64
+        rate = torch.zeros((), dtype=precise, device=self._recipe.device)
         self._buckets.append(bucket := Bucket(group, weights, Flat(weights), rate))
         has_masters = weights[0] is not parameters[0]
         self._inboxes.append((parameters, Flat(parameters) if has_masters else bucket.gradients))
         if has_masters:
             self._lowered.append((parameters, weights))
 
-    def _current_settings(self) -> list[dict[str, Any]]:
-        ignored = {"params": None, "lr": None, "initial_lr": None}
-        return [group | ignored for group in self._optimizer.param_groups]
+    def _note_contents(self) -> None:
+        self._contents, self._states = self._current_contents(), [*self._optimizer.state.values()]
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        """Far quicker to get than the contents, and the same while those are."""
+        found = [dict_version(self._optimizer.state), *map(dict_version, self._states)]
+        for group in self._optimizer.param_groups:
+            found += id(group), *map(id, group["params"])
+        return found
+
+    def _current_contents(self) -> list[Any]:
+        """The optimizer's groups, their weights, and each entry of its state."""
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        weights = chain.from_iterable(map(itemgetter("params"), groups))
+        return [*groups, *weights, *chain.from_iterable(map(dict.values, state.values()))]
 
     def _current_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.parameters))
+
+
+def _identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _sharing_with(parameters: Set[Tensor]) -> list[Tail]:
+    def find() -> list[Tail]:
+        return [tail for tail in _LIVE if not parameters.isdisjoint(tail.parameters)]
+
+    if find():
+        gc.collect()  # a step that the user has dropped may still be in a cycle
+    return find()
 
 
 def check_optimizer(recipe: Recipe, mode: str) -> None:
@@ -191,22 +295,25 @@ def check_optimizer(recipe: Recipe, mode: str) -> None:
         hazard = Hazard(
             f"{type(recipe.optimizer).__name__} evaluates the loss again and decides on the host "
             "how often",
-            (step.co_filename, step.co_firstlineno),
+            ((step.co_filename, step.co_firstlineno),),
         )
         raise InvalidTrial(f"capture={mode} cannot replay this step: {hazard}. {ADVICE}")
 
 
-def _by_group_and_type(
+def _in_buckets(
     recipe: Recipe, used: Sequence[Tensor]
 ) -> list[tuple[dict[str, Any], list[Tensor]]]:
+    """Those of one group, type and count of steps can be updated as one tensor."""
+    optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
     by_weight = {recipe.masters.get(parameter, parameter): parameter for parameter in used}
     found = []
-    for group in cast(torch.optim.Optimizer, recipe.optimizer).param_groups:
+    for group in optimizer.param_groups:
         by_type = defaultdict(list)
         for weight in group["params"]:
             if (parameter := by_weight.get(weight)) is not None:
-                by_type[parameter.dtype, weight.dtype, recipe.copies.get(weight)].append(parameter)
-        found += [(group, parameters) for parameters in by_type.values()]
+                kind = parameter.dtype, weight.dtype, recipe.copies.get(weight)
+                by_type[kind, step_count(optimizer, weight)].append(parameter)
+        found += [(group, sorted(parameters, key=is_large)) for parameters in by_type.values()]
     if not found:
         raise InvalidTrial("the loss depends on none of the optimizer's parameters")
     return found

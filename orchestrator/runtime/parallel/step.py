@@ -11,10 +11,11 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.assembly import build_recipe
 from orchestrator.runtime.capture import inductor
 from orchestrator.runtime.capture.compile import compile_notes
-from orchestrator.runtime.capture.devices import Function, Part, graphs_for, run_plainly
+from orchestrator.runtime.capture.devices import graphs_for
 from orchestrator.runtime.capture.eager import EagerStep, needs_closure
 from orchestrator.runtime.capture.step import mean
-from orchestrator.runtime.capture.tail import ADVICE, LossScale, Tail, gradient_factor
+from orchestrator.runtime.capture.tail import ADVICE, LossScale, gradient_factor
+from orchestrator.runtime.capture.update import Update
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.weights import Piece, Weights
 
@@ -34,14 +35,16 @@ class ShardedStep(EagerStep):
         self.steps_to_settle = {"eager": 1, "compile": 1, "harvest": 2}[self._mode]
         self._scale = LossScale(recipe.device) if recipe.precision == "fp16" else None
         self._needs_norm = self._scale is not None or recipe.clip_grad_norm is not None
-        self._graphs = graphs_for(recipe.device, "harvest") if self._mode == "harvest" else None
-        self._tail: Tail | None = None
-        self._replay: Function | None = None
+        self._graphs = graphs_for(recipe.device, "harvest", compiled=False)
+        self._update: Update | None = None
+        if self._mode == "harvest":
+            self._update = Update(recipe, self._graphs, self.grad_norm)
+            self._scale = self._update.scale
         self._squares = torch.zeros((), device=recipe.device)
 
     @property
     def captures(self) -> int:
-        return self._graphs.captured if self._graphs else inductor.graphs_compiled()
+        return self._update.captures if self._update else inductor.graphs_compiled()
 
     @property
     def loss_scale(self) -> float:
@@ -53,7 +56,8 @@ class ShardedStep(EagerStep):
         self.recipe.model.zero_grad()
 
     def notes(self) -> list[str]:
-        return self._layout.notes + (compile_notes() if self._mode == "compile" else [])
+        compiled = compile_notes() if self._mode == "compile" else []
+        return self._layout.notes + self._graphs.notes + compiled
 
     def __call__(self, *batches: Any) -> Any:
         layout = self._layout
@@ -85,7 +89,10 @@ class ShardedStep(EagerStep):
             self._begin("communication")
             pieces = self._pieces.finish_gradients()
             self._begin("optimizer")
-            (self._harvested_update if self._graphs else self._eager_update)(pieces)
+            if self._update is None:
+                self._eager_update(pieces)
+            else:
+                self._harvested_update(self._update, pieces)
             self._begin("communication")
             self._pieces.share()
         return loss
@@ -109,33 +116,16 @@ class ShardedStep(EagerStep):
                     return
         self._optimizer.step()
 
-    def _harvested_update(self, pieces: list[Piece]) -> None:
-        assert self._graphs is not None
-        gradients = {piece.weight: piece.weight.grad for piece in pieces}
-        if self._tail is None:
-            self.recipe.copies = {piece.weight: piece.copies for piece in pieces}
-            self._tail = Tail(
-                self.recipe, list(gradients), self._scale, self.grad_norm, compiled=False
-            )
-        tail = self._tail
+    def _harvested_update(self, update: Update, pieces: list[Piece]) -> None:
+        gradients: dict[Tensor, Any] = {piece.weight: piece.weight.grad for piece in pieces}
+        self.recipe.model.zero_grad()
+        self.recipe.copies = self.recipe.copies or {piece.weight: piece.copies for piece in pieces}
+        update.begin_step(weights_may_have_changed=False)
+        tail = update.tail or update.hold(gradients)
         if gradients.keys() != set(tail.parameters):
             raise InvalidTrial(
                 "capture=harvest needs the same parameters to get a gradient in every step. "
                 + ADVICE
             )
-        tail.receive([gradients[weight] for weight in tail.parameters], add=False)  # type: ignore[misc]
-        self.recipe.model.zero_grad()
-        tail.attach()
-        tail.before_step()
-        parts = [Part(lambda: tail.apply(self._squares if self._needs_norm else None), ADVICE)]
-        if self._needs_norm:
-            parts[:0] = [
-                Part(lambda: self._squares.copy_(tail.squared_norm()), ADVICE),
-                Part(lambda: dist.all_reduce(self._squares), collective=True),
-            ]
-        if self._replay is None and tail.ready:
-            self._replay = self._graphs.capture(parts)
-        if self._replay is None:
-            run_plainly(parts)
-        else:
-            self._replay()
+        tail.receive(gradients, add=False)
+        update.finish_step()

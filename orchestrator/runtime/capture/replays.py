@@ -1,0 +1,309 @@
+"""The graphs of one function of a batch: which fits, when to record another, and when to doubt."""
+
+import pickle
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.runtime.capture.devices import Function, Graphs, uncompiled
+from orchestrator.runtime.capture.hazards import Hazard, lacks_fixed_memory
+from orchestrator.runtime.capture.recording import Recording, difference
+from orchestrator.runtime.capture.rehearsal import Rehearsal
+from orchestrator.runtime.capture.tracing import trace_early_guards
+from orchestrator.runtime.capture.undo import Undo
+from orchestrator.runtime.capture.watch import Watch
+from orchestrator.runtime.trees import PLAIN, Tree
+
+# For one shape of batch.
+MOST_OUTCOMES = 16
+# The least recently recorded make way for more.
+MOST_SHAPES = 1024
+# A graph is recorded again by then, or when the number of calls has doubled if that is sooner.
+MOST_UNCHECKED_REPLAYS = 2048
+# A variable that changes this often to no effect, such as a step count, is left to those checks.
+_MOST_IDLE_CHANGES = 4
+# So many calls in a row that record again are worth a warning.
+_RESTLESS = 4
+
+
+@dataclass(eq=False)
+class _Graph:
+    recording: Recording
+    replay: Function
+    early_operands: Function | None
+    # By their position, the batch's Python values that it may depend on.
+    values: dict[int, Hashable]
+    # The call from which it is due for a check, and the replays since the last.
+    due: int = 0
+    replays: int = 0
+    # Watched state has changed since, so it must be recorded again.
+    stale: bool = False
+    # The step itself has changed such state since, as by filling a cache.
+    excused: bool = False
+
+
+@dataclass
+class _Shape:
+    buffers: list[Tensor]
+    graphs: list[_Graph] = field(default_factory=list)
+
+
+class Replays:
+    """Calls `function(batch)` by replaying a graph. Raises `Hazard` if there can be none."""
+
+    def __init__(self, graphs: Graphs, roots: Mapping[str, Any]) -> None:
+        """`roots` are what the function may read, by name."""
+        self._graphs, self._roots = graphs, roots
+        self._shapes: dict[Hashable, _Shape] = {}
+        self._memory: dict[Hashable, Tensor] = {}
+        self._ignored: dict[Hashable, Any] = {}
+        self._idle = Counter[Hashable]()
+        self._suspects: list[Any] = []
+        self._checked_operators: set[Hashable] = set()
+        self._first_values: dict[Hashable, Hashable] = {}
+        self._calls = self._restless = 0
+        self.captures = 0
+        # Whether graphs are recorded again from time to time.
+        self.checks = True
+        self._watch_afresh()
+
+    def follow(self) -> bool:
+        """Looks for changes of state. Returns whether there were any."""
+        if self.watch.unchanged():
+            self._restless = 0
+            return False
+        # Each set of modes has graphs of its own.
+        changed = [slot for slot, _ in self.watch.changes() if slot.key != "training"]
+        if changed or self.watch.tensors_changed():
+            self._suspects = changed
+            self.invalidate()
+        self._watch_afresh()
+        return True
+
+    def invalidate(self) -> None:
+        for graph in self._every_graph():
+            graph.stale = True
+
+    def doubt(self) -> None:
+        """Has each graph checked against a new recording before its next replay."""
+        for graph in self._every_graph():
+            graph.due = 0
+
+    def run(
+        self,
+        function: Callable[[Any], Any],
+        batch: Tree,
+        key: Hashable = None,
+        outboxes: Callable[[], Sequence[Tensor]] = list,
+        adopt: Callable[[Recording], bool] = lambda recording: True,
+    ) -> tuple[Tree, Sequence[Tensor]]:
+        """The form of the result, and its tensors, which the next call may overwrite.
+
+        `key` is whatever else the function depends on. `adopt` sees each new recording, and says
+        False if it has rearranged memory for it, so that the function must be recorded again.
+        """
+        self._calls += 1
+        shape = self._shape_of(batch, key)
+        for buffer, tensor in zip(shape.buffers, batch.tensors, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        for graph in shape.graphs:
+            usable = self._is_trusted(graph) and _fits(graph, batch)
+            if usable and (outputs := self._replay(graph)) is not None:
+                return graph.recording.result, outputs
+        while True:
+            rehearsal = Rehearsal(function, batch, shape.buffers, outboxes(), self._graphs.device)
+            if new := self._graph_for(rehearsal, shape, batch, adopt):
+                graph = new
+                break
+        if (outputs := self._replay(graph)) is None:
+            guard = next(guard for guard in graph.recording.guards if not guard.early)
+            raise Hazard("it branches on a value that its replay computes otherwise", guard.place)
+        return graph.recording.result, outputs
+
+    def _is_trusted(self, graph: _Graph) -> bool:
+        overdue = self._calls >= graph.due or graph.replays >= MOST_UNCHECKED_REPLAYS
+        return not (graph.stale or (overdue and self.checks))
+
+    def _replay(self, graph: _Graph) -> Sequence[Tensor] | None:
+        """None, with nothing changed, if a guard fails."""
+        recording = graph.recording
+        graph.replays += 1
+        late = [guard for guard in recording.guards if not guard.early]
+        if not late:
+            return graph.replay()
+        undo = Undo(self._graphs.device, recording.written)
+        outputs = graph.replay()
+        operands = iter(outputs[len(recording.outputs) :])
+        if all(guard.holds(operands) for guard in late):
+            return outputs[: len(recording.outputs)]
+        undo.restore()
+        return None
+
+    def _graph_for(
+        self, rehearsal: Rehearsal, shape: _Shape, batch: Tree, adopt: Callable[[Recording], bool]
+    ) -> _Graph | None:
+        try:
+            recording = rehearsal.record(Watch(self._roots))
+            twins = [g for g in shape.graphs if _same_values(g, batch)]
+            twin = next((g for g in twins if g.recording.outcomes == recording.outcomes), None)
+            if twin and not difference(twin.recording, recording):
+                self._forgive_suspects(twin)
+                return self._trusted(twin)
+            if twin or recording.operators not in self._checked_operators:
+                recording = rehearsal.repeatable(recording, lambda: Watch(self._roots))
+                self._checked_operators.add(recording.operators)
+            if twin:
+                shape.graphs.remove(twin)
+                self._check_drift(twin, recording, rehearsal)
+                self._note_if_restless()
+            self._suspects = []
+            if not adopt(recording):
+                self.invalidate()
+                return None
+            self._check_outcomes(shape, recording, batch)
+            graph = self._capture(rehearsal, recording, batch)
+            shape.graphs.append(graph)
+            return self._trusted(graph)
+        finally:
+            self._after(rehearsal)
+
+    def _capture(self, rehearsal: Rehearsal, recording: Recording, batch: Tree) -> _Graph:
+        values = dict(enumerate(map(_key_of, batch.values)))
+        for position, key in list(values.items()):
+            varies = self._first_values.setdefault((batch.structure, position), key) != key
+            if varies and rehearsal.never_reads(position, recording):
+                del values[position]
+        early = None
+        if any(guard.early for guard in recording.guards):
+            early = uncompiled(trace_early_guards(recording, self._graphs.device))
+        self.captures += 1
+        return _Graph(recording, self._graphs.capture(recording, rehearsal.run), early, values)
+
+    def _trusted(self, graph: _Graph) -> _Graph:
+        graph.stale = graph.excused = False
+        graph.due, graph.replays = 2 * self._calls, 0
+        return graph
+
+    def _after(self, rehearsal: Rehearsal) -> None:
+        """What the step writes each time is no input of it, and a replay does not write it."""
+        if rehearsal.changed_state:
+            for graph in self._every_graph():
+                graph.excused = graph.replays > 0
+        if written := rehearsal.always_writes:
+            self._ignored |= {slot.identity: slot for slot in written}
+            self._graphs.note(f"runs no Python in a replay, so `{written[0].name}` is not updated")
+        self._watch_afresh()
+
+    def _forgive_suspects(self, graph: _Graph) -> None:
+        if graph.stale:
+            for slot in self._suspects:
+                self._idle[slot.identity] += not slot.structural
+                if self._idle[slot.identity] >= _MOST_IDLE_CHANGES:
+                    self._ignored[slot.identity] = slot
+            self._suspects = []
+
+    def _note_if_restless(self) -> None:
+        self._restless += 1
+        if self._restless == _RESTLESS:
+            cause = f"`{self._suspects[0].name}`" if self._suspects else "a tensor's address"
+            self._graphs.note(
+                f"records the step anew each time, which is slower than eager, because {cause} "
+                "keeps changing; keep the value in a tensor, and update that in place"
+            )
+
+    def _check_drift(self, old: _Graph, recording: Recording, rehearsal: Rehearsal) -> None:
+        expected = old.stale or old.excused or rehearsal.changed_state
+        if not expected and (hazard := difference(old.recording, recording, by_value=True)):
+            self.invalidate()
+            raise Hazard(
+                f"Python state that it cannot watch has changed, and up to {old.replays - 1} "
+                f"earlier replays ran without that change: {hazard}"
+            )
+
+    def _check_outcomes(self, shape: _Shape, recording: Recording, batch: Tree) -> None:
+        shape.graphs[:] = [graph for graph in shape.graphs if not graph.stale]
+        if len(shape.graphs) < MOST_OUTCOMES:
+            return
+        cause = f"more than {MOST_OUTCOMES} different ways for one shape of batch"
+        for graph in reversed(shape.graphs):
+            for guard, other in zip(recording.guards, graph.recording.guards, strict=False):
+                if guard.value != other.value:
+                    raise Hazard(
+                        f"a value that it reads on the host comes out in {cause}", guard.place
+                    )
+        values = shape.graphs[-1].values.items()
+        odd = next(batch.values[i] for i, key in values if _key_of(batch.values[i]) != key)
+        raise Hazard(f"it reads a {type(odd).__name__} in the batch, which comes in {cause}")
+
+    def _shape_of(self, batch: Tree, key: Hashable) -> _Shape:
+        forms = tuple((t.shape, t.dtype, t.requires_grad) for t in batch.tensors)
+        kind = self._graphs.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        signature = batch.structure, forms, key, self._modes, autocast
+        if (shape := self._shapes.get(signature)) is None:
+            if len(self._shapes) == MOST_SHAPES:
+                del self._shapes[next(iter(self._shapes))]
+                self._graphs.note(f"keeps {MOST_SHAPES} shapes of batch, and has met more")
+            buffers = [self._buffer(*pair) for pair in enumerate(batch.tensors)]
+            shape = self._shapes[signature] = _Shape(buffers)
+        return shape
+
+    def _buffer(self, position: int, like: Tensor) -> Tensor:
+        """Batches of all shapes take turns in the same memory."""
+        if cause := lacks_fixed_memory(like):
+            raise Hazard(cause)
+        memory = self._memory.get((position, like.dtype))
+        if memory is None or len(memory) < like.numel():
+            size = max(like.numel(), 0 if memory is None else 2 * len(memory))
+            memory = torch.empty(size, dtype=like.dtype, device=self._graphs.device)
+            self._memory[position, like.dtype] = memory
+        return memory.as_strided(like.shape, torch.empty_like(like, device="meta").stride()).data
+
+    def _every_graph(self) -> list[_Graph]:
+        return [graph for shape in self._shapes.values() for graph in shape.graphs]
+
+    def _watch_afresh(self) -> None:
+        self.watch = Watch(self._roots, self._ignored)
+        self._modes = bytes(bool(module.training) for module in self.watch.modules)
+
+
+def _fits(graph: _Graph, batch: Tree) -> bool:
+    if not _same_values(graph, batch):
+        return False
+    if graph.early_operands is None:
+        return True
+    try:
+        operands = iter(graph.early_operands())
+    except (IndexError, RuntimeError):  # past a guard that fails, an index may be out of range
+        return False
+    return all(guard.holds(operands) for guard in graph.recording.guards if guard.early)
+
+
+def _same_values(graph: _Graph, batch: Tree) -> bool:
+    return all(_key_of(batch.values[position]) == key for position, key in graph.values.items())
+
+
+def _key_of(value: Any) -> Hashable:
+    if isinstance(value, PLAIN):
+        return repr(value)
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return _Same(value)
+
+
+class _Same:
+    """Equal to another for the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
