@@ -1,5 +1,6 @@
 """A timed run. Whatever could disturb the timing is done after it."""
 
+import contextlib
 import math
 import time
 from statistics import fmean
@@ -29,6 +30,7 @@ def measure(
     trainer = Trainer(spec, device)
     group.synchronize(device)
     setup_s = time.perf_counter() - started
+    trainer.step.pause_checks()
     run = _Run(trainer)
     warmup = max(spec.measure.warmup, trainer.step.steps_to_settle)
     # Batches made after warm-up would take the step's memory, and make it fault in more.
@@ -53,10 +55,19 @@ def measure(
     if pacer:
         report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, sum(step_times), pacer)
     if task.repeat == 0:
+        _check_replays(trainer, timed.start)
         report |= analyse(trainer, timed, fmean(step_times))
     # Last, so that a cache of keys and values is not in the step's memory.
     report["phases"] = time_inference(trainer, report.get("notes", []))
     return report
+
+
+def _check_replays(trainer: Trainer, step: int) -> None:
+    """The check that a user's loop makes now and then, which the timed steps went without."""
+    if trainer.step.resume_checks():
+        with trainer.rewound(step):
+            trainer.advance()
+        trainer.step.pause_checks()
 
 
 def _reported(trainer: Trainer) -> dict[str, float]:
@@ -82,16 +93,26 @@ class _Run:
         return durations
 
     def steps_without_capturing(self, count: int) -> tuple[list[float], range, float]:
-        """Starts over if a new shape makes the step compile. Also gives the steps, and the wait."""
+        """Takes the same batches again if a new shape was captured or compiled among them.
+
+        Also gives the steps, and the wait.
+        """
         trainer = self._trainer
-        for _ in range(_MOST_TIMING_ATTEMPTS):
-            captured, first, waited = len(self.capturing), trainer.steps_taken, trainer.feed.waited
-            durations = self.steps(count)
+        timed = range(trainer.steps_taken, trainer.steps_taken + count)
+        for attempt in range(_MOST_TIMING_ATTEMPTS):
+            kept = len(self._losses)
+            with trainer.rewound(timed.start) if attempt else contextlib.nullcontext():
+                captured, waited = len(self.capturing), trainer.feed.waited
+                durations = self.steps(count)
+                waited = trainer.feed.waited - waited
+            if attempt:
+                del self._losses[kept:]  # they are no part of the curve that other trials have
             if group.least(len(self.capturing) == captured, trainer.device):
-                return durations, range(first, first + count), trainer.feed.waited - waited
+                return durations, timed, waited
         raise InvalidTrial(
-            f"capture={trainer.spec.capture['name']} was still compiling after "
-            f"{trainer.steps_taken} steps; capture=harvest does not depend on the model's shapes"
+            f"capture={trainer.spec.capture['name']} was still capturing or compiling after "
+            f"{_MOST_TIMING_ATTEMPTS} passes over the timed steps; capture=harvest does not depend "
+            "on the model's shapes or Python values"
         )
 
     def losses(self) -> list[float]:
