@@ -24,6 +24,7 @@ from torch._dynamo.utils import counters
 import orchestrator
 from orchestrator.core.errors import suggest
 from orchestrator.core.spec import CAPTURES
+from orchestrator.runtime.capture.inductor import graphs_given
 
 Step = Callable[[Any], torch.Tensor]
 Outcome = tuple[str, Any]
@@ -49,10 +50,10 @@ def draw(workload: orchestrator.Workload, count: int) -> list[Any]:
     return [workload.batch(BATCH_SIZE, rng) for _ in range(count)]
 
 
-def captured(workload: orchestrator.Workload, mode: str) -> Step:
+def captured(workload: orchestrator.Workload, mode: str, clip: float | None = 1.0) -> Step:
     optimizer = torch.optim.AdamW(workload.model.parameters())
     return orchestrator.capture_step(
-        workload.model, workload.loss, optimizer, capture=mode, clip_grad_norm=1.0
+        workload.model, workload.loss, optimizer, capture=mode, clip_grad_norm=clip
     )
 
 
@@ -76,8 +77,32 @@ def failure(error: Exception) -> tuple[str, str]:
     return "CRASH", f"{type(error).__name__}: {message[:300]}"
 
 
+def parts_by_rounding_alone(build: Builder, mode: str, plain: Sequence[float]) -> bool:
+    """Whether torch's own fused AdamW strays too, and ours agrees while given eager's weights."""
+    control, theirs, ours = seeded(build), seeded(build), seeded(build)
+    batches = draw(control, STEPS)
+    if compared(losses(plain_step(control, fused=True), batches), plain)[0] == "same":
+        return False
+    steps = plain_step(theirs, clip=None), captured(ours, mode, clip=None)
+    for batch in batches:
+        ours.model.load_state_dict(theirs.model.state_dict())
+        if compared(*(losses(step, [batch]) for step in steps))[0] != "same":
+            return False
+        expected, got = (gradients(workload.model) for workload in (theirs, ours))
+        if (got - expected).norm() > TOLERANCE * expected.norm():
+            return False
+    return True
+
+
+def gradients(model: torch.nn.Module) -> torch.Tensor:
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
 def agreement(build: Builder, mode: str) -> tuple[str, str]:
-    """`same`, `refused`, `WRONG` or `CRASH`, and why, for a few training steps with dropout on."""
+    """A verdict and its reason, for a few training steps with dropout on.
+
+    It is `same`, `refused`, `WRONG`, `CRASH`, or `chaotic` for a model that magnifies rounding.
+    """
     theirs, ours = seeded(build), seeded(build)
     plain = losses(plain_step(theirs), draw(theirs, STEPS))
     settings = contextlib.nullcontext()
@@ -86,7 +111,10 @@ def agreement(build: Builder, mode: str) -> tuple[str, str]:
         settings = torch._inductor.config.patch(fallback_random=True)  # eager's dropout masks
     try:
         with settings:
-            return compared(losses(captured(ours, mode), draw(ours, STEPS)), plain)
+            verdict, detail = compared(losses(captured(ours, mode), draw(ours, STEPS)), plain)
+            if verdict == "WRONG" and parts_by_rounding_alone(build, mode, plain):
+                return "chaotic", detail
+            return verdict, detail
     except Exception as error:
         return failure(error)
 
@@ -141,8 +169,7 @@ def score_agreement(names: Sequence[str], modes: Sequence[str]) -> None:
 
 def compilations() -> int:
     """Grows when Dynamo traces a frame, and when Inductor is given a graph by anyone."""
-    graphs = (counters["inductor"][f"fxgraph_cache_{end}"] for end in ("hit", "miss", "bypass"))
-    return counters["frames"]["total"] + sum(graphs)
+    return counters["frames"]["total"] + graphs_given()
 
 
 def warm_up(step: Step, batches: Sequence[Any]) -> tuple[list[float], float]:
@@ -171,6 +198,7 @@ def contest(build: Builder, count: int, rounds: int) -> Outcome:
     }
     plain, _ = warm_up(steps["eager"], batches)
     # Ours goes first, so that it is not the peer who pays for starting the compiler.
+    steps["fused"].pause_checks()  # as in a sweep's timed steps; capture.py times them
     ours, delay = warm_up(steps["fused"], batches)
     verdict, detail = compared(ours, plain)
     print(f"      fused compiled in {delay:.1f} s; first losses: {verdict} {detail}".rstrip())
