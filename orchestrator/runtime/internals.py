@@ -37,6 +37,11 @@ def name_of(op: OpOverload) -> str:
     return op._schema.name
 
 
+def returns_an_alias(op: OpOverload) -> bool:
+    """As a view does, and an operator that works in place."""
+    return op._schema.is_mutable or op.is_view
+
+
 def arguments_by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     declared = op._schema.arguments
     defaults = {item.name: item.default_value for item in declared}

@@ -1,5 +1,6 @@
 """The device interface: make a recording runnable, and capture what is runnable as one graph."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.runtime.capture import masks
 from orchestrator.runtime.capture.hazards import Hazard
 from orchestrator.runtime.capture.programs import MOST_COMPILATIONS, Programs
@@ -84,7 +85,7 @@ class Graphs:
     def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
         traced = trace(recording, self.device, to_compile=compiled)
         if compiled:
-            if program := self.programs.compiled(traced.graph):
+            if program := self._compile(traced.graph):
                 run, numbers = program
                 bound = partial(run, *numbers, *traced.inputs)
                 if not traced.draws or self.device.type != "cpu":
@@ -93,6 +94,18 @@ class Graphs:
                 return lambda: bound(*draw())
             self.note(f"has compiled {MOST_COMPILATIONS} graphs, and replays the rest uncompiled")
         return uncompiled(traced)
+
+    def _compile(self, graph: fx.Graph) -> tuple[Callable[..., Any], list[Any]] | None:
+        try:
+            return self.programs.compiled(graph)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = traceback.format_exception_only(error)[0].splitlines()[0]
+            raise OrchestratorError(
+                f"capture={self.mode}: Inductor cannot compile this step ({cause}). capture=graph "
+                "and capture=harvest do without it"
+            ) from error
 
     def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
         return whole

@@ -1,12 +1,10 @@
 """Dynamo and Inductor. Every use of their private modules is in this file."""
 
-import operator
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,8 +13,9 @@ from torch._dynamo.utils import counters
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.machine import cache_folder, cpu_name
+from orchestrator.core.sources import fingerprint
 from orchestrator.core.spec import digest
-from orchestrator.runtime.internals import OpOverload, written_by
+from orchestrator.runtime.capture import convolutions, rewrites
 
 _ATEN = torch.ops.aten
 # Inductor's CPU code for pooling works out its indices one at a time.
@@ -168,18 +167,24 @@ def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) 
     from torch._guards import TracingContext, tracing
     from torch._inductor import lowering, standalone_compile
     from torch._inductor.decomposition import decompositions
+    from torch._inductor.inductor_prims import force_stride_order
 
-    _reshape_where_harmless(graph)
-    module, options = torch.fx.GraphModule({}, graph), {}
+    rewrites.hide_grouped_products(graph)
+    free, options = rewrites.free_the_layouts(graph), {}
     with torch.no_grad(), mock.patch.dict(decompositions), mock.patch.dict(lowering.lowerings):
         # On a GPU the launches are replayed from a CUDA graph, so the wrapper's speed is no matter.
         if shapes.device.type == "cpu":
             options = {"config_patches": _ON_CPU}
-            _compute_scalars_once(module)
+            rewrites.compute_small_values_once(graph, force_stride_order)
+            decompositions.update(convolutions.DECOMPOSITIONS if free else {})
             for op in _FASTER_IN_ATEN:
                 decompositions.pop(op, None)
                 lowering.lowerings[op] = lowering.fallback_handler(op, False)
+        module = torch.fx.GraphModule({}, graph)
+        # The cache's key leaves decompositions out.
+        tag = torch.compiler.config.cache_key_tag + fingerprint(Path(convolutions.__file__))
         with (
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             tracing(TracingContext(shapes.mode)),
             torch.autocast(shapes.device.type, enabled=False),
         ):
@@ -191,60 +196,6 @@ def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) 
     conditions = shapes.environment.produce_guards_expression(shapes.symbols, ignore_static=False)
     evaluate = shapes.environment.evaluate_guards_expression
     return Compiled(run, lambda values: not conditions or evaluate(conditions, values))
-
-
-def _reshape_where_harmless(graph: torch.fx.Graph) -> None:
-    """The compiler may lay a result out otherwise than eager did, and a view of it then fails.
-
-    A reshape may copy, so it will not do for memory that is written later.
-    """
-    base: dict[Any, Any] = {}
-    views: dict[Any, list[torch.fx.Node]] = defaultdict(list)
-    for node in graph.nodes:
-        op = node.target
-        aliases = op is operator.getitem or (
-            isinstance(op, OpOverload) and op._schema.returns and op._schema.returns[0].alias_info
-        )
-        first = node.all_input_nodes[:1]
-        base[node] = base[node.kwargs.get("out", first[0])] if aliases and first else node
-        if op in (_ATEN.view.default, _ATEN._unsafe_view.default):
-            base[node] = base[first[0]]
-            views[base[node]].append(node)
-        elif isinstance(op, OpOverload):
-            for written in written_by(op, node.args, node.kwargs):
-                views.pop(base[written], None)
-    for node in chain.from_iterable(views.values()):
-        node.target = _ATEN.reshape.default
-
-
-def _compute_scalars_once(module: torch.fx.GraphModule) -> None:
-    """Inductor would inline Adam's two `pow` calls into the loop over every weight.
-
-    It writes a value to memory only when asked for a layout, and a lone number has none.
-    """
-    from torch._inductor.inductor_prims import force_stride_order
-
-    for node in list(module.graph.nodes):
-        # Not one that is written in place, here or later: the barrier is a copy.
-        involved = [n.target for n in (node, *node.users) if isinstance(n.target, OpOverload)]
-        if _dimensions(node) == 0 and not any(
-            op._schema.is_mutable or op.is_view for op in involved
-        ):
-            with module.graph.inserting_after(node):
-                pair = module.graph.call_function(_ATEN.expand.default, (node, [2]))
-            with module.graph.inserting_after(pair):
-                written = module.graph.call_function(force_stride_order, (pair, [1]))
-            with module.graph.inserting_after(written):
-                stored = module.graph.call_function(_ATEN.select.int, (written, 0, 0))
-            for user in list(node.users):
-                if _dimensions(user):
-                    user.replace_input_with(node, stored)
-    module.recompile()
-
-
-def _dimensions(node: torch.fx.Node) -> int | None:
-    like = node.meta.get("like")
-    return None if like is None or node.op != "call_function" else like.dim()
 
 
 def graphs_compiled() -> int:
