@@ -271,8 +271,9 @@ def test_flops_do_not_depend_on_the_mode(mode):
     model = nn.Linear(16, 16)
     optimizer = torch.optim.AdamW(model.parameters())
     step = capture_step(model, lambda m, x: m(x).sum(), optimizer, capture=mode)
-    step(torch.ones(4, 16))
-    assert count_flops(lambda: step(torch.ones(4, 16))).model == 2 * (2 * 4 * 16 * 16)
+    for _ in range(2):  # before the step is captured, and after
+        assert count_flops(lambda: step(torch.ones(4, 16))).model == 2 * (2 * 4 * 16 * 16)
+        step(torch.ones(4, 16))
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

@@ -18,7 +18,7 @@ from orchestrator.runtime.capture.devices import graphs_for
 from orchestrator.runtime.capture.hazards import Hazard
 from orchestrator.runtime.capture.recipe import Recipe
 from orchestrator.runtime.capture.recording import Recording
-from orchestrator.runtime.capture.replays import Replays
+from orchestrator.runtime.capture.replays import Replays, Writes
 from orchestrator.runtime.capture.replicas import check_same_parameters, start_from_the_same_weights
 from orchestrator.runtime.capture.step import Step, mean
 from orchestrator.runtime.capture.tail import Tail
@@ -120,7 +120,7 @@ class GraphStep(_ReplayedStep):
         self._begin("replay")
         update, count = self._update, len(batches)
         if update.begin_step(weights_may_have_changed=self._replays.follow()):
-            self._replays.invalidate()
+            self._replays.clear()
         if update.tail is None:
             self._trained, own = self.recipe.trained(), set(self.recipe.model.parameters())
             self._outside[:] = [weight for weight in self.recipe.held() if weight not in own]
@@ -149,13 +149,12 @@ class GraphStep(_ReplayedStep):
         tree = Tree(batch)
         shares = count * (1 if self._hooked else self.recipe.replicas)
         backward = partial(self._backward, shares, count > 1)
-        if is_counting() and self._update.tail is not None:
+        if is_counting():
             loss, gradients, reach = backward(batch)
         else:
             try:
-                form, (loss, *gradients) = self._replays.run(
-                    backward, tree, (shares, count > 1), self._outboxes, self._adopt
-                )
+                writes = Writes(self._outboxes, self._adopt, adds=count > 1)
+                form, (loss, *gradients) = self._replays.run(backward, tree, shares, writes)
             except Hazard as hazard:
                 raise self._refusal(hazard, batch) from None
             reach = form.values[-1]
@@ -177,7 +176,11 @@ class GraphStep(_ReplayedStep):
             found = self._gradients(scaled, [*trained, *others, *given])
         own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
         tail = self._update.tail
-        if tail is not None and own.keys() <= set(tail.parameters):
+        fits = tail is not None and own.keys() <= set(tail.parameters)
+        if not fits and is_counting():  # no recording will be adopted
+            tail, fits = self._update.hold(own), True
+            self._replays.clear()
+        if tail is not None and fits:
             tail.receive(own, add=add)
         reach = _Reach(
             tuple(trained[parameter] for parameter in own),

@@ -35,6 +35,7 @@ def step_plainly(optimizer: Optimizer, overflowed: Tensor | None) -> bool:
     groups = optimizer.param_groups
     fusable = type(optimizer) in (Adam, AdamW) and all(
         not (group["differentiable"] or weight.is_complex())
+        and optimizer.state.get(weight, {}).get("step", weight).device == weight.device
         for group in groups
         for weight in group["params"]
     )

@@ -11,7 +11,7 @@ from orchestrator.runtime import seeds
 from orchestrator.runtime.capture.draws import refusing_host_draws
 from orchestrator.runtime.capture.hazards import Hazard
 from orchestrator.runtime.capture.recorder import record
-from orchestrator.runtime.capture.recording import Recording, difference
+from orchestrator.runtime.capture.recording import Fixed, Recording, difference
 from orchestrator.runtime.capture.undo import Undo, leaving_no_trace
 from orchestrator.runtime.capture.watch import Slot, Watch
 from orchestrator.runtime.trees import Tree
@@ -84,6 +84,10 @@ class Rehearsal:
             return False
         return same and not stand_in.touched
 
+    def state_written_in(self, recording: Recording) -> list[Fixed]:
+        apart = {outbox.data_ptr() for outbox in self._outboxes}
+        return [view for view in recording.written if view.storage.data_ptr() not in apart]
+
     def _record(self, values: Sequence[Any] | None = None) -> Recording:
         with leaving_no_trace(self._device) as undo:
             recording = record(
@@ -94,9 +98,7 @@ class Rehearsal:
                 outboxes=self._outboxes,
             )
             if self._first_effects is None:
-                apart = {outbox.data_ptr() for outbox in self._outboxes}
-                state = [v for v in recording.written if v.storage.data_ptr() not in apart]
-                self._first_effects = Undo(self._device, state)
+                self._first_effects = Undo(self._device, self.state_written_in(recording))
         return recording
 
     def _check_counters(self, recording: Recording, writes: list[tuple[Slot, Any]]) -> None:

@@ -4,14 +4,14 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator.runtime.capture.devices import Function, Graphs, uncompiled
 from orchestrator.runtime.capture.hazards import Hazard, lacks_fixed_memory
-from orchestrator.runtime.capture.recording import Recording, difference
+from orchestrator.runtime.capture.recording import Fixed, Recording, difference
 from orchestrator.runtime.capture.rehearsal import Rehearsal
 from orchestrator.runtime.capture.tracing import trace_early_guards
 from orchestrator.runtime.capture.undo import Undo
@@ -30,9 +30,23 @@ _MOST_IDLE_CHANGES = 4
 _RESTLESS = 4
 
 
+class Writes(NamedTuple):
+    """Buffers that a function leaves results in, and never reads."""
+
+    outboxes: Callable[[], Sequence[Tensor]] = list
+    # Sees each new recording. False if it has made other buffers for it, so that none is valid.
+    adopt: Callable[[Recording], bool] = lambda recording: True
+    adds: bool = False
+
+
+_NO_WRITES = Writes()
+
+
 @dataclass(eq=False)
 class _Graph:
     recording: Recording
+    # What has to be put back if a guard fails after the replay.
+    undone: list[Fixed]
     replay: Function
     early_operands: Function | None
     # By their position, the batch's Python values that it may depend on.
@@ -77,16 +91,17 @@ class Replays:
             self._restless = 0
             return False
         # Each set of modes has graphs of its own.
-        changed = [slot for slot, _ in self.watch.changes() if slot.key != "training"]
+        changed = [slot for slot, _ in self.watch.changes() if not slot.is_mode]
         if changed or self.watch.tensors_changed():
             self._suspects = changed
-            self.invalidate()
+            for graph in self._every_graph():
+                graph.stale = True
         self._watch_afresh()
         return True
 
-    def invalidate(self) -> None:
-        for graph in self._every_graph():
-            graph.stale = True
+    def clear(self) -> None:
+        for shape in self._shapes.values():
+            shape.graphs.clear()
 
     def doubt(self) -> None:
         """Has each graph checked against a new recording before its next replay."""
@@ -98,16 +113,14 @@ class Replays:
         function: Callable[[Any], Any],
         batch: Tree,
         key: Hashable = None,
-        outboxes: Callable[[], Sequence[Tensor]] = list,
-        adopt: Callable[[Recording], bool] = lambda recording: True,
+        writes: Writes = _NO_WRITES,
     ) -> tuple[Tree, Sequence[Tensor]]:
         """The form of the result, and its tensors, which the next call may overwrite.
 
-        `key` is whatever else the function depends on. `adopt` sees each new recording, and says
-        False if it has rearranged memory for it, so that the function must be recorded again.
+        `key` is whatever else the function depends on.
         """
         self._calls += 1
-        shape = self._shape_of(batch, key)
+        shape = self._shape_of(batch, (key, writes.adds))
         for buffer, tensor in zip(shape.buffers, batch.tensors, strict=True):
             buffer.copy_(tensor, non_blocking=True)
         for graph in shape.graphs:
@@ -115,8 +128,9 @@ class Replays:
             if usable and (outputs := self._replay(graph)) is not None:
                 return graph.recording.result, outputs
         while True:
-            rehearsal = Rehearsal(function, batch, shape.buffers, outboxes(), self._graphs.device)
-            if new := self._graph_for(rehearsal, shape, batch, adopt):
+            outboxes = writes.outboxes()
+            rehearsal = Rehearsal(function, batch, shape.buffers, outboxes, self._graphs.device)
+            if new := self._graph_for(rehearsal, shape, batch, writes):
                 graph = new
                 break
         if (outputs := self._replay(graph)) is None:
@@ -135,7 +149,7 @@ class Replays:
         late = [guard for guard in recording.guards if not guard.early]
         if not late:
             return graph.replay()
-        undo = Undo(self._graphs.device, recording.written)
+        undo = Undo(self._graphs.device, graph.undone, on_host=False)
         outputs = graph.replay()
         operands = iter(outputs[len(recording.outputs) :])
         if all(guard.holds(operands) for guard in late):
@@ -144,7 +158,7 @@ class Replays:
         return None
 
     def _graph_for(
-        self, rehearsal: Rehearsal, shape: _Shape, batch: Tree, adopt: Callable[[Recording], bool]
+        self, rehearsal: Rehearsal, shape: _Shape, batch: Tree, writes: Writes
     ) -> _Graph | None:
         try:
             recording = rehearsal.record(Watch(self._roots))
@@ -160,18 +174,23 @@ class Replays:
                 shape.graphs.remove(twin)
                 self._check_drift(twin, recording, rehearsal)
                 self._note_if_restless()
+                # The others are unlikely to have come through, and they keep old memory alive.
+                for other in self._shapes.values():
+                    other.graphs[:] = [graph for graph in other.graphs if not graph.stale]
             self._suspects = []
-            if not adopt(recording):
-                self.invalidate()
+            if not writes.adopt(recording):
+                self.clear()
                 return None
             self._check_outcomes(shape, recording, batch)
-            graph = self._capture(rehearsal, recording, batch)
+            graph = self._capture(rehearsal, recording, batch, writes)
             shape.graphs.append(graph)
             return self._trusted(graph)
         finally:
             self._after(rehearsal)
 
-    def _capture(self, rehearsal: Rehearsal, recording: Recording, batch: Tree) -> _Graph:
+    def _capture(
+        self, rehearsal: Rehearsal, recording: Recording, batch: Tree, writes: Writes
+    ) -> _Graph:
         values = dict(enumerate(map(_key_of, batch.values)))
         for position, key in list(values.items()):
             varies = self._first_values.setdefault((batch.structure, position), key) != key
@@ -181,7 +200,9 @@ class Replays:
         if any(guard.early for guard in recording.guards):
             early = uncompiled(trace_early_guards(recording, self._graphs.device))
         self.captures += 1
-        return _Graph(recording, self._graphs.capture(recording, rehearsal.run), early, values)
+        undone = recording.written if writes.adds else rehearsal.state_written_in(recording)
+        replay = self._graphs.capture(recording, rehearsal.run)
+        return _Graph(recording, undone, replay, early, values)
 
     def _trusted(self, graph: _Graph) -> _Graph:
         graph.stale = graph.excused = False
@@ -218,14 +239,15 @@ class Replays:
     def _check_drift(self, old: _Graph, recording: Recording, rehearsal: Rehearsal) -> None:
         expected = old.stale or old.excused or rehearsal.changed_state
         if not expected and (hazard := difference(old.recording, recording, by_value=True)):
-            self.invalidate()
+            self.clear()
             raise Hazard(
                 f"Python state that it cannot watch has changed, and up to {old.replays - 1} "
                 f"earlier replays ran without that change: {hazard}"
             )
 
     def _check_outcomes(self, shape: _Shape, recording: Recording, batch: Tree) -> None:
-        shape.graphs[:] = [graph for graph in shape.graphs if not graph.stale]
+        if len(shape.graphs) == MOST_OUTCOMES:
+            shape.graphs[:] = [graph for graph in shape.graphs if not graph.stale]
         if len(shape.graphs) < MOST_OUTCOMES:
             return
         cause = f"more than {MOST_OUTCOMES} different ways for one shape of batch"

@@ -83,7 +83,7 @@ class Tail:
     ) -> None:
         """`used` are the parameters that get a gradient. `grad_norm` is written at each step."""
         self._recipe, self._scale, self._grad_norm = recipe, scale, grad_norm
-        optimizer = self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
+        optimizer = self.optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
         self.needs_norm = scale is not None or recipe.clip_grad_norm is not None
         self._buckets: list[Bucket] = []
         # Where backward's results go: the model's parameters, and their gradients' buffer.
@@ -98,8 +98,8 @@ class Tail:
         for bucket in self._buckets:
             self._attached |= zip(bucket.weights, bucket.gradients.views, strict=True)
         self.outboxes = [*self.gradients, *(flat.small for _, flat in self._inboxes)]
-        sharers = _sharing_with(self._gradient_of.keys())
-        self.shares_the_optimizer = any(other._optimizer is optimizer for other in sharers)
+        sharers = _sharing(optimizer, self._gradient_of.keys())
+        self.shares_the_optimizer = any(other.optimizer is optimizer for other in sharers)
         self._rule: FlatOptimizer | AnyOptimizer
         if recipe.copies or sharers or not FlatOptimizer.can_take(optimizer, self._buckets):
             self._rule = AnyOptimizer(optimizer, self._buckets, compiled=compiled)
@@ -137,7 +137,7 @@ class Tail:
         return not self._rule.follows_the_counts()
 
     def settings(self) -> list[dict[str, Any]]:
-        return [group | _NOT_SETTINGS for group in self._optimizer.param_groups]
+        return [group | _NOT_SETTINGS for group in self.optimizer.param_groups]
 
     def changed_setting(self) -> str | None:
         """The name of one that a replay would get wrong."""
@@ -222,7 +222,7 @@ class Tail:
                 bucket.gradients.whole.mul_(factor)
         if replayable:
             self._rule.step(overflowed)
-        elif step_plainly(self._optimizer, overflowed):
+        elif step_plainly(self.optimizer, overflowed):
             self._rule.after_plain_step()
             self._note_contents()
         for parameters, masters in self._lowered:
@@ -237,7 +237,7 @@ class Tail:
         # The optimizer would apply an old gradient of a parameter that is not here.
         for parameter in self._trained:
             parameter.grad = None
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         for tensor, gradient in self._attached.items():
             tensor.grad = gradient
 
@@ -256,19 +256,19 @@ class Tail:
             self._lowered.append((parameters, weights))
 
     def _note_contents(self) -> None:
-        self._contents, self._states = self._current_contents(), [*self._optimizer.state.values()]
+        self._contents, self._states = self._current_contents(), [*self.optimizer.state.values()]
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
         """Far quicker to get than the contents, and the same while those are."""
-        found = [dict_version(self._optimizer.state), *map(dict_version, self._states)]
-        for group in self._optimizer.param_groups:
+        found = [dict_version(self.optimizer.state), *map(dict_version, self._states)]
+        for group in self.optimizer.param_groups:
             found += id(group), *map(id, group["params"])
         return found
 
     def _current_contents(self) -> list[Any]:
         """The optimizer's groups, their weights, and each entry of its state."""
-        groups, state = self._optimizer.param_groups, self._optimizer.state
+        groups, state = self.optimizer.param_groups, self.optimizer.state
         weights = chain.from_iterable(map(itemgetter("params"), groups))
         return [*groups, *weights, *chain.from_iterable(map(dict.values, state.values()))]
 
@@ -280,9 +280,13 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def _sharing_with(parameters: Set[Tensor]) -> list[Tail]:
+def _sharing(optimizer: torch.optim.Optimizer, parameters: Set[Tensor]) -> list[Tail]:
     def find() -> list[Tail]:
-        return [tail for tail in _LIVE if not parameters.isdisjoint(tail.parameters)]
+        return [
+            tail
+            for tail in _LIVE
+            if tail.optimizer is optimizer or parameters & set(tail.parameters)
+        ]
 
     if find():
         gc.collect()  # a step that the user has dropped may still be in a cycle

@@ -13,7 +13,11 @@ from orchestrator.runtime.capture.recording import Fixed
 class Undo:
     """The generators' states as they are now, and the first content of all that is saved."""
 
-    def __init__(self, device: torch.device, written: Iterable[Fixed] = ()) -> None:
+    def __init__(
+        self, device: torch.device, written: Iterable[Fixed] = (), *, on_host: bool = True
+    ) -> None:
+        """A GPU may have no room for the copies, but it is quicker at them."""
+        self._where = torch.device("cpu") if on_host else device
         self._states = [(each, each.get_state()) for each in seeds.generators(device)]
         self._saved: dict[StorageWeakRef, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         for view in written:
@@ -21,7 +25,8 @@ class Undo:
 
     def save(self, storage: torch.UntypedStorage) -> None:
         if (key := StorageWeakRef(storage)) not in self._saved:
-            self._saved[key] = storage, storage.clone()
+            copy = torch.UntypedStorage(storage.nbytes(), device=self._where).copy_(storage)
+            self._saved[key] = storage, copy
 
     def restore_memory(self, only: set[StorageWeakRef] | None = None) -> None:
         # Backwards, since a flat buffer overlaps its parts and the earliest content is right.

@@ -55,6 +55,10 @@ class Slot(NamedTuple):
     def identity(self) -> Hashable:
         return id(self.owner), self.key
 
+    @property
+    def is_mode(self) -> bool:
+        return self.structural and self.key == "training"
+
     def read(self) -> Any:
         try:
             return len(self.holder) if self.key is None else self.holder[self.key]
