@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from loops import Loop, assert_trains_as_plain, classify, net, points, train
+from models.brought import Routed
 from torch import nn
 
 from orchestrator import OrchestratorError, capture_step
@@ -176,18 +177,6 @@ def test_layers_that_are_skipped_at_random_are_refused():
 
     with pytest.raises(OrchestratorError, match="a random draw decides which parameters"):
         train(lambda: Loop(net(), loss=loss), "graph", steps=20)
-
-
-class Routed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList(nn.Linear(8, 3) for _ in range(5))
-
-    def forward(self, x):
-        result, choices = x.new_zeros(len(x), 3), x[:, :5].argmax(1)
-        for choice in choices.unique().tolist():
-            result[choices == choice] = self.experts[choice](x[choices == choice])
-        return result
 
 
 def test_routing_is_refused_with_advice_that_works():

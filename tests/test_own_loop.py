@@ -330,3 +330,32 @@ def test_a_weight_that_is_thawed_gets_a_master(mode):
     for _ in range(64):
         step(torch.ones(1))
     assert model.weight.item() == 1 - 2**-6
+
+
+def thawed_and_hooked(mode, batches_of, **settings):
+    torch.manual_seed(0)
+    model = net()
+    model[0].requires_grad_(False)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+    model[-1].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    step = capture_step(model, classify, optimizer, capture=mode, **settings)
+    for number in range(6):
+        step(*batches_of(number))
+        model[0].requires_grad_(number >= 2)
+    return model.state_dict(), seen
+
+
+def on_two_ranks(rank, file):
+    torch.distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    expected, _ = thawed_and_hooked("eager", lambda n: [points(2 * n), points(2 * n + 1)])
+    seen = {}
+    for mode in ("eager", "harvest", "graph"):
+        state, seen[mode] = thawed_and_hooked(
+            mode, lambda n: [points(2 * n + rank)], group=torch.distributed.group.WORLD
+        )
+        torch.testing.assert_close(state, expected)
+    torch.testing.assert_close(seen["graph"], seen["eager"])
+
+
+def test_ranks_average_a_weight_that_is_thawed_and_hooks_see_their_own_gradient(tmp_path):
+    torch.multiprocessing.spawn(on_two_ranks, (tmp_path / "store",), nprocs=2)

@@ -13,6 +13,7 @@ def planted(fault, **settings):
     return {"workload": model("planted.build", fault=fault), **settings}
 
 
+DROPOUT = ("gpt", {"dropout": 0.1})
 EVERYTHING = {"clip_grad_norm": 0.5, "accumulation": 2, "schedule": "exponential"}
 FAULTY = {
     "rate": planted("rate", capture="graph"),
@@ -30,6 +31,16 @@ CORRECT = {
     "harvest": {"workload": "gpt", "capture": "harvest", "world_size": 2, **EVERYTHING},
     "graph": {"workload": "gpt", "capture": "graph", "world_size": 2, **EVERYTHING},
     "recomputed": {"workload": "gpt", "capture": "graph", "checkpointing": True},
+    "recomputed_dropout": {"workload": DROPOUT, "capture": "graph", "checkpointing": True},
+    "padded": {"workload": model("brought.padded"), "capture": "graph", "world_size": 2},
+    "lazy": {"workload": model("brought.lazy"), "capture": "graph", "world_size": 2},
+    "complex": {"workload": model("brought.fourier"), "capture": "graph", "clip_grad_norm": 0.1},
+    "routed": {
+        "workload": model("brought.routed"),
+        "capture": "compile_harvest",
+        "world_size": 2,
+        "parallel": {"find_unused": True},
+    },
     "fp16": {"workload": "mlp", "capture": "graph", "precision": "fp16", "world_size": 2},
     "fp16_eager": {"workload": "mlp", "precision": "fp16", "clip_grad_norm": 0.5},
     "masters": {
@@ -55,6 +66,8 @@ def trials(module_folder):
     others = {
         "sync": planted("sync", capture="graph"),
         "too_big": planted("too_big", world_size=2),
+        "plain_dropout": {"workload": DROPOUT},
+        "plain_padded": {"workload": model("brought.padded"), "world_size": 2},
         "plain": {"workload": "mlp", "measure": {"repeats": 2}},
     }
     return run_cases(others | FAULTY | CORRECT, "ray.num_cpus=2")
@@ -95,6 +108,20 @@ def test_wrong_gradients_hide_behind_a_right_loss(trials):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_trial_is_verified(trials, name):
     assert (trials[name].status, trials[name].verified) == ("ok", True), trials[name].error
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"), [("recomputed_dropout", "plain_dropout"), ("padded", "plain_padded")]
+)
+def test_the_timed_steps_are_eagers_with_dropout_on(trials, name, plain):
+    assert trials[name].losses == pytest.approx(trials[plain].losses, rel=1e-5)
+    flops = (trials[each].metrics["model_flops_per_step"] for each in (name, plain))
+    assert len(set(flops)) == 1
+
+
+def test_capturing_new_lengths_is_no_part_of_the_step_time(trials):
+    trial = trials["padded"]
+    assert trial.metrics["capture_time_s"] > 5 * trial.metrics["step_time_s"]
 
 
 def test_the_reference_is_computed_once_for_all_that_share_it(trials):
