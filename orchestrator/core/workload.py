@@ -19,7 +19,7 @@ class Workload:
 
     Attributes:
         model: Built on the CPU or on `meta`; it is moved to the trial's device.
-        batch: `batch(size, rng)` returns one micro-batch, any pytree of CPU tensors.
+        batch: `batch(size, rng)` returns one micro-batch, CPU tensors in any container.
         loss: `loss(model, batch)` returns the mean loss over the micro-batch.
         data: A dataset or `DataLoader`, in place of `batch`. Waiting for it is timed.
         infer: `infer(model, batch)` is what `mode=infer` runs in place of `loss`.
