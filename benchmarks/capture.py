@@ -2,6 +2,7 @@
 
 import argparse
 import runpy
+import time
 
 import torch
 from common import HERE, check, empty_compile_cache, finish, race, ratio, scratch
@@ -35,6 +36,8 @@ def contest(name, build, size, count):
         "compile, fused AdamW": plain_step(seeded(build), compiled=True, fused=True),
         **{mode: captured(build, mode) for mode in ("harvest", "graph", "fused")},
     }
+    for mode in ("graph", "fused"):
+        steps[mode].pause_checks()  # as in a sweep's timed steps; `checks` times them
     rng, make_batch = torch.Generator().manual_seed(0), build().batch
     batches = [make_batch(size, rng) for _ in range(max(5, count))]
     losses = {mode: torch.stack([step(b) for b in batches[:5]]) for mode, step in steps.items()}
@@ -42,6 +45,33 @@ def contest(name, build, size, count):
         error = (losses["fused"] / losses["eager"] - 1).abs().max().item()
         check(f"{name}: relative difference of five losses", error, at_most=1e-5)
     return race(steps, batches[:count], rounds=21)
+
+
+def checks(build, size, count=8192):
+    """The share of a `fused` step that goes to following the loop, in a long run."""
+    step, spent = captured(build, "fused"), []
+
+    def timing(owner, name):
+        function = getattr(owner, name)
+
+        def timed(*arguments, **keywords):
+            start = time.perf_counter()
+            result = function(*arguments, **keywords)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        setattr(owner, name, timed)
+
+    batch = build().batch(size, torch.Generator().manual_seed(0))
+    for _ in range(count):
+        step(batch)
+    for owner, name in ((step._replays, "follow"), (step._replays, "_graph_for")):
+        timing(owner, name)
+    timing(step._update.tail, "is_outdated")
+    start = time.perf_counter()
+    for _ in range(count):
+        step(batch)
+    check("deep_mlp: checks / step", sum(spent) / (time.perf_counter() - start), at_most=0.05)
 
 
 def warm_start():
@@ -70,6 +100,7 @@ def main():
             check(f"{name}: eager / fused", ratio(times["eager"], times["fused"]), at_least=least)
             lead = ratio(times["compile, fused AdamW"], times["fused"])
             check(f"{name}: compile with fused AdamW / fused", lead, at_least=1.8)
+        checks(builders["deep_mlp"], LAUNCH_BOUND["deep_mlp"][0])
         for name, (size, count) in COMPUTE_BOUND.items():
             times = contest(name, builders[name], size, count)
             check(f"{name}: compile / fused", ratio(times["compile"], times["fused"]), at_least=1.0)
