@@ -1,6 +1,7 @@
 """A captured step follows what its loop changes, or stops it."""
 
 import copy
+import os
 import tempfile
 from types import SimpleNamespace
 
@@ -202,6 +203,24 @@ def computed_batch():
     )
 
 
+def late_term():
+    progress = SimpleNamespace(step=0)
+
+    def loss(model, batch):
+        return classify(model, batch) * (2 if progress.step >= 9 else 1)
+
+    return Loop(net(), loss=loss, between=lambda number: setattr(progress, "step", number + 1))
+
+
+def flag_set_by_the_step():
+    def loss(model, batch):
+        if len(batch[0]) == 5:
+            model.damping = 0.5
+        return classify(model, batch) * getattr(model, "damping", 1.0)
+
+    return Loop(net(), loss=loss, batch=lambda number: points(number, 5 if number == 4 else 6))
+
+
 def muon():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
     return Loop(model, torch.optim.Muon(model.parameters(), 0.02))
@@ -209,7 +228,17 @@ def muon():
 
 @pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize(
-    "build", [one_cycle, annealed, pruned_twice, outside_teacher, second_optimizer, computed_batch]
+    "build",
+    [
+        one_cycle,
+        annealed,
+        pruned_twice,
+        outside_teacher,
+        second_optimizer,
+        computed_batch,
+        late_term,
+        flag_set_by_the_step,
+    ],
 )
 def test_common_loops(build, mode):
     assert_trains_as_plain(build, mode)
@@ -219,6 +248,19 @@ def test_common_loops(build, mode):
 @pytest.mark.parametrize("build", [muon, lambda: Loop(net(nn.BatchNorm1d(8)))])
 def test_loops_that_magnify_rounding_get_eagers_very_bits(build, mode):
     torch.testing.assert_close(train(build, mode)[0], train(build, None)[0], rtol=0, atol=0)
+
+
+def test_a_cache_for_the_latest_length_does_not_keep_the_step_recording():
+    def loss(model, batch):
+        if model.length != len(batch[0]):
+            model.length, model.table = len(batch[0]), torch.arange(len(batch[0]))[:, None]
+        return classify(model, (batch[0] + model.table, batch[1]))
+
+    def build():
+        (model := net()).length, model.table = 0, None
+        return Loop(model, loss=loss, batch=lambda number: points(number, 4 + number % 3))
+
+    assert assert_trains_as_plain(build, "graph", steps=100).captures < 30
 
 
 def test_recording_at_every_step_is_warned_of():
@@ -241,8 +283,6 @@ def test_a_variable_that_changes_to_no_effect_is_not_recorded_for_ever():
 def test_state_that_cannot_be_watched_stops_the_loop_before_its_steps_double(
     changed_at, monkeypatch
 ):
-    import os
-
     def loss(model, batch):
         return classify(model, batch) * float(os.getenv("TEST_WEIGHT", "1"))
 

@@ -13,14 +13,17 @@ from orchestrator.core.task import Task
 from orchestrator.runtime import group
 from orchestrator.runtime.analysis import analyse
 from orchestrator.runtime.capture import inductor
+from orchestrator.runtime.capture.replays import NEW_SHAPES
 from orchestrator.runtime.clock import clock_for
 from orchestrator.runtime.inference import time_inference
 from orchestrator.runtime.pace import measure_pace
 from orchestrator.runtime.pacer import Pacer
 from orchestrator.runtime.trainer import Trainer
+from orchestrator.runtime.trees import shapes_of
 
 FEWEST_LOSSES = 5
 _MOST_TIMING_ATTEMPTS = 4
+_SHAPES_SAMPLED = 256
 
 
 def measure(
@@ -36,7 +39,11 @@ def measure(
     # Batches made after warm-up would take the step's memory, and make it fault in more.
     trainer.feed.prepare(range(warmup + spec.measure.steps))
     run.steps(warmup)
+    captured = len(run.capturing)
     step_times, timed, waited = run.steps_without_capturing(spec.measure.steps)
+    mostly_captured = len(run.capturing) - captured > len(timed) // 2
+    if mostly_captured and task.repeat == 0 and trainer.step.records_each_shape:
+        _check_shapes_recur(trainer)
     run.steps(FEWEST_LOSSES - trainer.steps_taken)
     report: dict[str, Any] = {
         "setup_s": setup_s,
@@ -62,9 +69,22 @@ def measure(
     return report
 
 
+def _check_shapes_recur(trainer: Trainer) -> None:
+    """Timing the same batches again says nothing of a training in which no shape comes twice."""
+    feed, steps = trainer.new_feed(), range(-(-_SHAPES_SAMPLED // trainer.spec.accumulation))
+    shapes = [shapes_of(batch) for step in steps for batch in feed.take(step)]
+    later = shapes[len(shapes) // 2 :]
+    if len(set(later) - set(shapes[: len(shapes) // 2])) > len(later) // 2:
+        raise InvalidTrial(
+            f"capture={trainer.spec.capture['name']} records each shape of batch, and the first "
+            f"{len(shapes)} batches come in {len(set(shapes))}. {NEW_SHAPES}"
+        )
+
+
 def _check_replays(trainer: Trainer, step: int) -> None:
     """The check that a user's loop makes now and then, which the timed steps went without."""
-    if trainer.step.resume_checks():
+    if trainer.step.records_each_shape:
+        trainer.step.resume_checks()
         with trainer.rewound(step):
             trainer.advance()
         trainer.step.pause_checks()

@@ -61,3 +61,13 @@ class Routed(nn.Module):
 
 def routed() -> Workload:
     return Workload(Routed(), points, classify)
+
+
+def ever_new_shapes() -> Workload:
+    """As graphs have, whose nodes and edges both vary."""
+
+    def batch(size, rng):
+        nodes, edges = torch.randint(2, 200, (2,), generator=rng).tolist()
+        return torch.randn(nodes, 8, generator=rng), torch.randint(nodes, (edges,), generator=rng)
+
+    return Workload(nn.Linear(8, 1), batch, lambda model, b: model(b[0])[b[1]].square().mean())

@@ -30,6 +30,7 @@ from orchestrator.runtime.trees import Tree
 
 class _ReplayedStep(Step):
     steps_to_settle = 2
+    records_each_shape = True
 
     def __init__(self, recipe: Recipe, mode: str) -> None:
         super().__init__(recipe)
@@ -59,10 +60,9 @@ class _ReplayedStep(Step):
     def pause_checks(self) -> None:
         self._replays.checks = False
 
-    def resume_checks(self) -> bool:
+    def resume_checks(self) -> None:
         self._replays.checks = True
         self._replays.doubt()
-        return True
 
     def _forward(self, batch: Any) -> Any:
         # Autocast's cache would keep casts of old weights alive in the graph.
@@ -201,7 +201,7 @@ class GraphStep(_ReplayedStep):
         return {leaf: g for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
 
     def _outlives_the_step(self, leaf: Tensor) -> bool:
-        return isinstance(leaf, nn.Parameter) or self._replays.watch.has(leaf)
+        return isinstance(leaf, nn.Parameter) or self._replays.changes.watch.has(leaf)
 
     def _outboxes(self) -> list[Tensor]:
         return self._update.tail.outboxes if self._update.tail else []

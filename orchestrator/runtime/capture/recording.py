@@ -103,10 +103,6 @@ class Recording:
     unseen_kernel: Hazard | None
 
     @property
-    def outcomes(self) -> list[Any]:
-        return [guard.value for guard in self.guards]
-
-    @property
     def operators(self) -> Hashable:
         return hash(tuple(call.op for call in self.calls))
 

@@ -35,8 +35,8 @@ class Rehearsal:
         self._outboxes, self._device = outboxes, device
         self._writes: list[tuple[Slot, Any]] = []
         self._first_effects: Undo | None = None
-        # Whether any run changed watched state, and what the function changes in every run.
-        self.changed_state = False
+        # The state that any run has changed, and what the function changes in every run.
+        self.changed: list[Slot] = []
         self.always_writes: list[Slot] = []
 
     def run(self, values: Sequence[Any] | None = None) -> Any:
@@ -52,7 +52,7 @@ class Rehearsal:
         with refusing_host_draws(watch.generators):
             recording = self._record()
         self._writes = watch.changes()
-        self.changed_state |= bool(self._writes)
+        self.changed += [slot for slot, _ in self._writes]
         return recording
 
     def repeatable(self, first: Recording, new_watch: Callable[[], Watch]) -> Recording:
@@ -84,6 +84,11 @@ class Rehearsal:
             return False
         return same and not stand_in.touched
 
+    def looks_ahead(self, recording: Recording, slot: Slot) -> bool:
+        """Whether the function will do something else when a count that the loop keeps is high."""
+        is_own = any(slot.identity == written.identity for written in self.changed)
+        return _is_count(slot) and not is_own and self._far_ahead(recording, slot, 0) is not None
+
     def state_written_in(self, recording: Recording) -> list[Fixed]:
         apart = {outbox.data_ptr() for outbox in self._outboxes}
         return [view for view in recording.written if view.storage.data_ptr() not in apart]
@@ -104,19 +109,25 @@ class Rehearsal:
     def _check_counters(self, recording: Recording, writes: list[tuple[Slot, Any]]) -> None:
         """A replay does not count, so the step must not depend on how far it has counted."""
         for slot, old in writes:
-            now = slot.read()
-            if slot.key is None or type(now) is not int or type(old) is not int:
-                continue
-            for count in (_FAR_AHEAD - (now - old), _FAR_AHEAD):
+            stride = slot.read() - old if _is_count(slot) and type(old) is int else 0
+            if stride and (hazard := self._far_ahead(recording, slot, stride)):
+                raise Hazard(f"it counts its calls in `{slot.name}`, and later {hazard}")
+
+    def _far_ahead(self, recording: Recording, slot: Slot, stride: int) -> Hazard | None:
+        """How the step would differ once a count has grown. It adds `stride` to it itself."""
+        now = slot.read()
+        try:
+            for count in dict.fromkeys((_FAR_AHEAD - stride, _FAR_AHEAD)):
                 slot.write(count)
-                try:
-                    hazard = difference(recording, self._record())
-                except LookupError:
-                    hazard = Hazard("it looks a value up by that count")
-                finally:
-                    slot.write(now)
-                if hazard:
-                    raise Hazard(f"it counts its calls in `{slot.name}`, and later {hazard}")
+                if hazard := difference(recording, self._record()):
+                    return hazard
+        except LookupError:
+            return Hazard("it looks a value up by that count")
+        except Hazard as hazard:
+            return hazard
+        finally:
+            slot.write(now)
+        return None
 
     def _check_logging(self, recording: Recording, writes: list[tuple[Slot, Any]]) -> None:
         numbers = [guard for guard in recording.guards if not isinstance(guard.value, bool)]
@@ -133,6 +144,10 @@ class Rehearsal:
                 for generator in generators:
                     generator.manual_seed(seeds.derive(generator.initial_seed()))
                 self._record()
+
+
+def _is_count(slot: Slot) -> bool:
+    return slot.key is not None and type(slot.read()) is int
 
 
 class _Untouchable:

@@ -1,31 +1,36 @@
 """The graphs of one function of a batch: which fits, when to record another, and when to doubt."""
 
 import pickle
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from orchestrator.runtime.capture.changes import Changes
 from orchestrator.runtime.capture.devices import Function, Graphs, uncompiled
 from orchestrator.runtime.capture.hazards import Hazard, lacks_fixed_memory
 from orchestrator.runtime.capture.recording import Fixed, Recording, difference
 from orchestrator.runtime.capture.rehearsal import Rehearsal
 from orchestrator.runtime.capture.tracing import trace_early_guards
 from orchestrator.runtime.capture.undo import Undo
-from orchestrator.runtime.capture.watch import Watch
+from orchestrator.runtime.capture.watch import Slot
 from orchestrator.runtime.trees import PLAIN, Tree
 
 # For one shape of batch.
 MOST_OUTCOMES = 16
 # The least recently recorded make way for more.
 MOST_SHAPES = 1024
+_MANY_SHAPES = 128
+NEW_SHAPES = (
+    "Most batches have a shape of their own; pad them to fewer shapes, or use "
+    "capture=compile_harvest"
+)
 # A graph is recorded again by then, or when the number of calls has doubled if that is sooner.
 MOST_UNCHECKED_REPLAYS = 2048
-# A variable that changes this often to no effect, such as a step count, is left to those checks.
-_MOST_IDLE_CHANGES = 4
 # So many calls in a row that record again are worth a warning.
 _RESTLESS = 4
 
@@ -71,33 +76,25 @@ class Replays:
 
     def __init__(self, graphs: Graphs, roots: Mapping[str, Any]) -> None:
         """`roots` are what the function may read, by name."""
-        self._graphs, self._roots = graphs, roots
+        self._graphs, self.changes = graphs, Changes(roots)
         self._shapes: dict[Hashable, _Shape] = {}
         self._memory: dict[Hashable, Tensor] = {}
-        self._ignored: dict[Hashable, Any] = {}
-        self._idle = Counter[Hashable]()
-        self._suspects: list[Any] = []
         self._checked_operators: set[Hashable] = set()
         self._first_values: dict[Hashable, Hashable] = {}
         self._calls = self._restless = 0
         self.captures = 0
         # Whether graphs are recorded again from time to time.
         self.checks = True
-        self._watch_afresh()
 
     def follow(self) -> bool:
-        """Looks for changes of state. Returns whether there were any."""
-        if self.watch.unchanged():
-            self._restless = 0
-            return False
-        # Each set of modes has graphs of its own.
-        changed = [slot for slot, _ in self.watch.changes() if not slot.is_mode]
-        if changed or self.watch.tensors_changed():
-            self._suspects = changed
+        """Once a step. Returns whether any state has changed."""
+        changed, beyond_modes = self.changes.look()
+        if beyond_modes:  # each set of modes has graphs of its own
             for graph in self._every_graph():
                 graph.stale = True
-        self._watch_afresh()
-        return True
+        else:
+            self._restless = 0
+        return changed
 
     def clear(self) -> None:
         for shape in self._shapes.values():
@@ -133,6 +130,10 @@ class Replays:
             if new := self._graph_for(rehearsal, shape, batch, writes):
                 graph = new
                 break
+        # The recording took eager's branches for this very step, unless a GPU draws otherwise.
+        if self._graphs.device.type == "cpu":
+            graph.replays += 1
+            return graph.recording.result, graph.replay()[: len(graph.recording.outputs)]
         if (outputs := self._replay(graph)) is None:
             guard = next(guard for guard in graph.recording.guards if not guard.early)
             raise Hazard("it branches on a value that its replay computes otherwise", guard.place)
@@ -150,10 +151,12 @@ class Replays:
         if not late:
             return graph.replay()
         undo = Undo(self._graphs.device, graph.undone, on_host=False)
-        outputs = graph.replay()
-        operands = iter(outputs[len(recording.outputs) :])
-        if all(guard.holds(operands) for guard in late):
-            return outputs[: len(recording.outputs)]
+        # Past a guard that fails, an index may be out of range. A real error comes up again.
+        with suppress(IndexError, RuntimeError):
+            outputs = graph.replay()
+            operands = iter(outputs[len(recording.outputs) :])
+            if all(guard.holds(operands) for guard in late):
+                return outputs[: len(recording.outputs)]
         undo.restore()
         return None
 
@@ -161,23 +164,21 @@ class Replays:
         self, rehearsal: Rehearsal, shape: _Shape, batch: Tree, writes: Writes
     ) -> _Graph | None:
         try:
-            recording = rehearsal.record(Watch(self._roots))
-            twins = [g for g in shape.graphs if _same_values(g, batch)]
-            twin = next((g for g in twins if g.recording.outcomes == recording.outcomes), None)
+            recording = rehearsal.record(self.changes.everything())
+            twin = next((g for g in shape.graphs if _is_twin(g, recording, batch)), None)
             if twin and not difference(twin.recording, recording):
-                self._forgive_suspects(twin)
+                self._acquit(twin, rehearsal, recording)
+                self._follow_the_step(rehearsal)
                 return self._trusted(twin)
             if twin or recording.operators not in self._checked_operators:
-                recording = rehearsal.repeatable(recording, lambda: Watch(self._roots))
+                recording = rehearsal.repeatable(recording, self.changes.everything)
                 self._checked_operators.add(recording.operators)
+                self._ignore_writes(rehearsal.always_writes)
             if twin:
                 shape.graphs.remove(twin)
-                self._check_drift(twin, recording, rehearsal)
-                self._note_if_restless()
-                # The others are unlikely to have come through, and they keep old memory alive.
-                for other in self._shapes.values():
-                    other.graphs[:] = [graph for graph in other.graphs if not graph.stale]
-            self._suspects = []
+                self._replace(twin, rehearsal, recording)
+            self.changes.suspects = []
+            self._follow_the_step(rehearsal)
             if not writes.adopt(recording):
                 self.clear()
                 return None
@@ -186,7 +187,7 @@ class Replays:
             shape.graphs.append(graph)
             return self._trusted(graph)
         finally:
-            self._after(rehearsal)
+            self.changes.renew()
 
     def _capture(
         self, rehearsal: Rehearsal, recording: Recording, batch: Tree, writes: Writes
@@ -209,41 +210,49 @@ class Replays:
         graph.due, graph.replays = 2 * self._calls, 0
         return graph
 
-    def _after(self, rehearsal: Rehearsal) -> None:
+    def _ignore_writes(self, written: list[Slot]) -> None:
         """What the step writes each time is no input of it, and a replay does not write it."""
-        if rehearsal.changed_state:
-            for graph in self._every_graph():
-                graph.excused = graph.replays > 0
-        if written := rehearsal.always_writes:
-            self._ignored |= {slot.identity: slot for slot in written}
+        if written:
+            self.changes.ignore(written)
             self._graphs.note(f"runs no Python in a replay, so `{written[0].name}` is not updated")
-        self._watch_afresh()
 
-    def _forgive_suspects(self, graph: _Graph) -> None:
-        if graph.stale:
-            for slot in self._suspects:
-                self._idle[slot.identity] += not slot.structural
-                if self._idle[slot.identity] >= _MOST_IDLE_CHANGES:
-                    self._ignored[slot.identity] = slot
-            self._suspects = []
+    def _follow_the_step(self, rehearsal: Rehearsal) -> None:
+        """The step has set a flag, which other graphs must follow, or has only filled a cache."""
+        changed = self.changes.watched(rehearsal.changed)
+        flags = [slot for slot in changed if slot.structural or isinstance(slot.read(), PLAIN)]
+        self.changes.suspects = flags
+        for graph in self._every_graph() if changed else ():
+            graph.excused, graph.stale = True, graph.stale or bool(flags)
 
-    def _note_if_restless(self) -> None:
-        self._restless += 1
-        if self._restless == _RESTLESS:
-            cause = f"`{self._suspects[0].name}`" if self._suspects else "a tensor's address"
-            self._graphs.note(
-                f"records the step anew each time, which is slower than eager, because {cause} "
-                "keeps changing; keep the value in a tensor, and update that in place"
-            )
+    def _acquit(self, graph: _Graph, rehearsal: Rehearsal, recording: Recording) -> None:
+        if graph.stale and (slot := self.changes.acquit(partial(rehearsal.looks_ahead, recording))):
+            self._note_recording_anew(f"`{slot.name}`")
 
-    def _check_drift(self, old: _Graph, recording: Recording, rehearsal: Rehearsal) -> None:
-        expected = old.stale or old.excused or rehearsal.changed_state
-        if not expected and (hazard := difference(old.recording, recording, by_value=True)):
+    def _replace(self, old: _Graph, rehearsal: Rehearsal, recording: Recording) -> None:
+        hazard = difference(old.recording, recording, by_value=True)
+        own_doing = bool(self.changes.watched(rehearsal.changed))
+        if hazard and not (old.stale or old.excused or own_doing):
             self.clear()
             raise Hazard(
                 f"Python state that it cannot watch has changed, and up to {old.replays - 1} "
                 f"earlier replays ran without that change: {hazard}"
             )
+        if own_doing and not hazard:  # it has rebuilt a cache
+            self._acquit(old, rehearsal, recording)
+            return
+        self._restless += 1
+        if self._restless == _RESTLESS:
+            suspects = self.changes.suspects
+            self._note_recording_anew(f"`{suspects[0].name}`" if suspects else "a tensor's address")
+        # The others are unlikely to have come through, and they keep old memory alive.
+        for shape in self._shapes.values():
+            shape.graphs[:] = [graph for graph in shape.graphs if not graph.stale]
+
+    def _note_recording_anew(self, cause: str) -> None:
+        self._graphs.note(
+            f"records the step anew each time, which is slower than eager, because {cause} keeps "
+            "changing; keep the value in a tensor, and update that in place"
+        )
 
     def _check_outcomes(self, shape: _Shape, recording: Recording, batch: Tree) -> None:
         if len(shape.graphs) == MOST_OUTCOMES:
@@ -265,11 +274,14 @@ class Replays:
         forms = tuple((t.shape, t.dtype, t.requires_grad) for t in batch.tensors)
         kind = self._graphs.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        signature = batch.structure, forms, key, self._modes, autocast
+        signature = batch.structure, forms, key, self.changes.modes, autocast
         if (shape := self._shapes.get(signature)) is None:
             if len(self._shapes) == MOST_SHAPES:
                 del self._shapes[next(iter(self._shapes))]
-                self._graphs.note(f"keeps {MOST_SHAPES} shapes of batch, and has met more")
+            if len(self._shapes) > max(_MANY_SHAPES, self._calls // 2):
+                self._graphs.note(
+                    f"records most steps anew, which is slower than eager. {NEW_SHAPES}"
+                )
             buffers = [self._buffer(*pair) for pair in enumerate(batch.tensors)]
             shape = self._shapes[signature] = _Shape(buffers)
         return shape
@@ -288,10 +300,6 @@ class Replays:
     def _every_graph(self) -> list[_Graph]:
         return [graph for shape in self._shapes.values() for graph in shape.graphs]
 
-    def _watch_afresh(self) -> None:
-        self.watch = Watch(self._roots, self._ignored)
-        self._modes = bytes(bool(module.training) for module in self.watch.modules)
-
 
 def _fits(graph: _Graph, batch: Tree) -> bool:
     if not _same_values(graph, batch):
@@ -303,6 +311,12 @@ def _fits(graph: _Graph, batch: Tree) -> bool:
     except (IndexError, RuntimeError):  # past a guard that fails, an index may be out of range
         return False
     return all(guard.holds(operands) for guard in graph.recording.guards if guard.early)
+
+
+def _is_twin(graph: _Graph, recording: Recording, batch: Tree) -> bool:
+    """Whether the two should be the same, since no guard and no value of the batch parts them."""
+    guards = zip(graph.recording.guards, recording.guards, strict=False)
+    return _same_values(graph, batch) and all(old.value == new.value for old, new in guards)
 
 
 def _same_values(graph: _Graph, batch: Tree) -> bool:

@@ -20,6 +20,7 @@ class Step(ABC):
 
     # Calls before the step runs at its final speed.
     steps_to_settle = 0
+    records_each_shape = False
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -69,9 +70,8 @@ class Step(ABC):
     def pause_checks(self) -> None:  # noqa: B027
         """Stops the occasional new recording of a replayed step, which would spoil a timing."""
 
-    def resume_checks(self) -> bool:
-        """The next replay of each graph is checked first. Returns whether there are such checks."""
-        return False
+    def resume_checks(self) -> None:  # noqa: B027
+        """The next replay of each graph is checked first."""
 
     def _begin_micro_batch(self, position: int) -> None:
         if self.before_micro_batch is not None:
