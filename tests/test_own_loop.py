@@ -221,6 +221,22 @@ def flag_set_by_the_step():
     return Loop(net(), loss=loss, batch=lambda number: points(number, 5 if number == 4 else 6))
 
 
+class Bouncing(torch.optim.SGD):
+    """Counts in Python, and does something else every seventh step."""
+
+    count = 0
+
+    def step(self):
+        super().step()
+        self.count += 1
+        for weight in self.param_groups[0]["params"] if self.count % 7 == 0 else ():
+            weight.detach().mul_(0.5)
+
+
+def counting_optimizer():
+    return Loop(model := net(), Bouncing(model.parameters(), 0.1))
+
+
 def muon():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
     return Loop(model, torch.optim.Muon(model.parameters(), 0.02))
@@ -237,6 +253,7 @@ def muon():
         second_optimizer,
         computed_batch,
         late_term,
+        counting_optimizer,
         flag_set_by_the_step,
     ],
 )

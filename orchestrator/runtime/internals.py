@@ -19,6 +19,8 @@ __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_versi
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
+# What torch itself notes on an optimizer as it steps.
+OPTIMIZER_FLAGS = ("_opt_called", "_warned_capturable_if_run_uncaptured")
 # Each gives a tensor's hooks by their number, or None.
 GRADIENT_HOOKS = attrgetter("_backward_hooks")
 ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
@@ -77,8 +79,9 @@ def has_step_hooks(optimizer: torch.optim.Optimizer, besides: Any) -> bool:
     ):
         return True
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
+        # A wrapper around another optimizer may have no such tables.
+        getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_step_post_hooks", None)
         or _global_optimizer_post_hooks
         or any(hook is not besides for hook in _global_optimizer_pre_hooks.values())
     )

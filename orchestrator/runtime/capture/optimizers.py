@@ -1,8 +1,10 @@
 """The user's optimizer, made replayable: its rate is a tensor and its state stays in place."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from orchestrator.runtime.capture.flat import Flat
 from orchestrator.runtime.capture.scalars import ScalarsAsTensors
-from orchestrator.runtime.internals import tensors_in, write_count
+from orchestrator.runtime.internals import OPTIMIZER_FLAGS, tensors_in, write_count
 
 _ELEMENTWISE = (SGD, Adam, AdamW)
 # Weights, gradients and two moments of this size each stay in a core's cache, so passes are cheap.
@@ -53,6 +55,18 @@ def _wants_fused_kernel(buckets: Sequence[Bucket]) -> bool:
     return not in_cache or any(bucket.group.get("fused") for bucket in buckets)
 
 
+def python_state(optimizer: Optimizer) -> dict[str, Any]:
+    """The plain values that it keeps outside its groups, such as a count of steps."""
+    if type(optimizer) in _ELEMENTWISE:
+        return {}
+    tables = [vars(optimizer), *optimizer.state.values()]
+    found = defaultdict(list)
+    for key, value in chain.from_iterable(table.items() for table in tables):
+        if isinstance(value, int | float) and key not in OPTIMIZER_FLAGS:
+            found[key].append(value)
+    return dict(found)
+
+
 def step_count(optimizer: Optimizer, weight: Tensor) -> float:
     count = optimizer.state.get(weight, {}).get("step", 0)
     return float(count) if type(optimizer) in _ELEMENTWISE else 0.0
@@ -91,7 +105,7 @@ class AnyOptimizer:
         with _setting(changes):
             _step_unless(overflowed, self._optimizer, self._weights)
 
-    def after_plain_step(self) -> None:
+    def adopt_state(self) -> None:
         for weight, state in self._optimizer.state.items():
             state.update(
                 {k: v.to(weight.device) for k, v in state.items() if isinstance(v, Tensor)}
@@ -135,9 +149,6 @@ class FlatOptimizer:
             return False
         # With dampening, SGD's first step differs from a step on zero momentum.
         return not any(b.group.get("dampening") or b.weights[0].is_complex() for b in buckets)
-
-    def after_plain_step(self) -> None:
-        """`follows_the_counts` will find it."""
 
     def after_replay(self) -> None:
         self._writes = [write_count(shown) for shown, _ in self._step_counts]

@@ -123,6 +123,8 @@ class Replays:
         for graph in shape.graphs:
             usable = self._is_trusted(graph) and _fits(graph, batch)
             if usable and (outputs := self._replay(graph)) is not None:
+                if graph is not shape.graphs[0]:  # the usual outcome is soon tried first
+                    shape.graphs.insert(0, shape.graphs.pop(shape.graphs.index(graph)))
                 return graph.recording.result, outputs
         while True:
             outboxes = writes.outboxes()

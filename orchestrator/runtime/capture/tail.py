@@ -25,11 +25,12 @@ from orchestrator.runtime.capture.optimizers import (
     AnyOptimizer,
     Bucket,
     FlatOptimizer,
+    python_state,
     step_count,
     step_plainly,
 )
 from orchestrator.runtime.capture.recipe import Recipe
-from orchestrator.runtime.internals import dict_version, mark_as_stepped
+from orchestrator.runtime.internals import dict_version, mark_as_stepped, tensors_in
 
 ADVICE = "capture=compile and capture=eager leave the optimizer as it is"
 _NOT_SETTINGS = {"params": None, "lr": None, "initial_lr": None}
@@ -137,14 +138,16 @@ class Tail:
         return not self._rule.follows_the_counts()
 
     def settings(self) -> list[dict[str, Any]]:
-        return [group | _NOT_SETTINGS for group in self.optimizer.param_groups]
+        groups = [group | _NOT_SETTINGS for group in self.optimizer.param_groups]
+        return [*groups, python_state(self.optimizer)]
 
     def changed_setting(self) -> str | None:
         """The name of one that a replay would get wrong."""
         if (settings := self.settings()) == self._settings:
             return None
         pairs = zip(settings, self._settings, strict=True)
-        return next(key for now, was in pairs for key in now | was if now.get(key) != was.get(key))
+        keys = (key for now, was in pairs for key in now | was if now.get(key) != was.get(key))
+        return next(keys, None)
 
     def before_step(self) -> None:
         """The host's part: passes the schedule's rate on."""
@@ -223,8 +226,7 @@ class Tail:
         if replayable:
             self._rule.step(overflowed)
         elif step_plainly(self.optimizer, overflowed):
-            self._rule.after_plain_step()
-            self._note_contents()
+            self._after_plain_step()
         for parameters, masters in self._lowered:
             torch._foreach_copy_(parameters, masters)
         if self._scale is not None and overflowed is not None:
@@ -240,6 +242,11 @@ class Tail:
         self.optimizer.zero_grad()
         for tensor, gradient in self._attached.items():
             tensor.grad = gradient
+
+    def _after_plain_step(self) -> None:
+        if isinstance(self._rule, AnyOptimizer) and not self._rule.ready:
+            self._rule.adopt_state()
+            self._note_contents()
 
     def _is_attached(self) -> bool:
         return all(map(is_, map(_GRAD, self._attached), self._attached.values()))
@@ -267,10 +274,10 @@ class Tail:
         return found
 
     def _current_contents(self) -> list[Any]:
-        """The optimizer's groups, their weights, and each entry of its state."""
+        """The optimizer's groups, their weights, and each tensor of its state."""
         groups, state = self.optimizer.param_groups, self.optimizer.state
         weights = chain.from_iterable(map(itemgetter("params"), groups))
-        return [*groups, *weights, *chain.from_iterable(map(dict.values, state.values()))]
+        return [*groups, *weights, *tensors_in(list(state.values()))]
 
     def _current_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.parameters))
