@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, QUICK, Driver, custom, wait_for
+from helpers import COMMAND, QUICK, Driver, custom, stored, wait_for
 
 import orchestrator
 from orchestrator.driver import store
@@ -174,3 +174,19 @@ def test_an_unreachable_cluster_gets_one_line(folder):
     assert driver.finish() == 1
     assert driver.stderr.startswith("error: cannot join Ray at 127.0.0.1:1")
     assert len(driver.stderr.splitlines()) == 1
+
+
+def test_a_row_from_before_a_correction_runs_again_and_says_why(folder):
+    def sweep():
+        results = orchestrator.sweep(["capture=eager,graph", "output=runs/a", *QUICK], quiet=True)
+        return {trial.capture_used: trial for trial in results}
+
+    old = sweep()
+    for trial in old.values():
+        del trial.environment["corrections"]
+    stored(Path("runs/a"), old.values())
+    new = sweep()
+    assert not any("run again" in note for note in new["eager"].notes)
+    assert any("checkpointed dropout" in note for note in new["graph"].notes)
+    assert new["graph"].losses == old["graph"].losses
+    assert "corrections" not in new["eager"].environment

@@ -17,7 +17,7 @@ from orchestrator.core.spec import Point, Spec
 from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster, Finished, Placed, Waiting
 from orchestrator.core.trial import FINDINGS, Trial
-from orchestrator.driver import store, timing
+from orchestrator.driver import corrections, store, timing
 from orchestrator.driver.conduct import eager_twin
 from orchestrator.driver.scheduler import Scheduler, Script
 
@@ -68,6 +68,7 @@ class Campaign:
         lacks_profile = spec.profile and spec.kind == "model" and not trial.profile
         holds = (
             trial.status in FINDINGS
+            and not corrections.why_outdated(trial, spec)
             # A rank that was killed could not say which files it had read.
             and (trial.sources or not ran_on or (spec.kind != "model" and trial.status == "ok"))
             and not (lacks_profile and trial.status == "ok")
@@ -83,6 +84,10 @@ class Campaign:
 
     def record(self, spec: Spec, trial: Trial, *, announce: bool = True) -> Trial:
         trial.finished_at = datetime.now(UTC).isoformat(timespec="milliseconds")
+        earlier = None if trial.id in self.trials else self.stored.get(trial.id)
+        if earlier and (reason := corrections.why_outdated(earlier, spec)):
+            trial.notes.append(f"the stored row was run again: {reason}")
+        corrections.stamp(trial)
         twin = eager_twin(spec)
         if trial.runs and twin and (eager := self.trials.get(twin.id)) and eager.runs:
             timing.add_payback(trial, eager.metrics["step_time_s"])

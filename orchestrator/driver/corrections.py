@@ -1,0 +1,36 @@
+"""Changes of method that outdate stored rows. Each row says how many it was measured with."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from orchestrator.core.spec import Spec
+from orchestrator.core.trial import Trial
+
+
+class Correction(NamedTuple):
+    affects: Callable[[Spec], bool]
+    reason: str
+
+
+# Only ever append.
+CORRECTIONS = (
+    Correction(
+        lambda spec: spec.capture["name"] in ("graph", "fused"),
+        "it is from a version that refused more models, and replayed checkpointed dropout wrongly",
+    ),
+    Correction(
+        lambda spec: (
+            spec.capture["name"] == "compile" and not (spec.sharded or spec.capture.get("blocks"))
+        ),
+        "it is from a version that left the loss uncompiled",
+    ),
+)
+
+
+def stamp(trial: Trial) -> None:
+    trial.environment["corrections"] = len(CORRECTIONS)
+
+
+def why_outdated(trial: Trial, spec: Spec) -> str | None:
+    missed = CORRECTIONS[trial.environment.get("corrections", 0) :]
+    return next((correction.reason for correction in missed if correction.affects(spec)), None)
