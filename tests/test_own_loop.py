@@ -141,6 +141,15 @@ def test_a_recomputed_block_reuses_its_mask_and_the_generator_moves_on(mode):
     assert_trains_as_plain(lambda: layered({}, recompute=True), mode)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["compile", "compile_harvest"])
+@pytest.mark.parametrize("name", ["freeze", "thaw", "forward hook", "new data", "new head"])
+def test_compiled_models_follow_changes_too(name, mode):
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fallback_random=True):
+        assert_trains_as_plain(lambda: layered({4: name}), mode, steps=7, clip=0.5)
+
+
 def one_cycle():
     loop = Loop(net())
     schedule = torch.optim.lr_scheduler.OneCycleLR(loop.optimizer, 0.05, total_steps=11)

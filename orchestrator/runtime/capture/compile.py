@@ -50,13 +50,8 @@ class CompiledStep(EagerStep):
 def compiled_loss(recipe: Recipe, capture: str) -> Callable[[Any, Any], Any]:
     """The loss together with the model that it calls."""
     inductor.require_compiler(capture)
-    compiled = torch.compile(recipe.loss, mode=recipe.options.get("mode", "default"))
-
-    def loss(model: nn.Module, batch: Any) -> Any:
-        with inductor.leaving_numpy_alone():
-            return compiled(model, batch)
-
-    return loss
+    mode = recipe.options.get("mode", "default")
+    return inductor.true_to_eager(torch.compile(recipe.loss, mode=mode))
 
 
 def compile_in_place(module: nn.Module, mode: str) -> None:

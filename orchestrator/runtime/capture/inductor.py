@@ -69,9 +69,9 @@ def draw_random_numbers_as_eager() -> None:
     config.fallback_random = True
 
 
-def leaving_numpy_alone() -> Any:
-    """Dynamo would draw NumPy's random numbers from torch's generator."""
-    return torch._dynamo.config.patch(trace_numpy=False)
+def true_to_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would draw NumPy's random numbers from torch's generator, and miss a later hook."""
+    return torch._dynamo.config.patch(trace_numpy=False, skip_nnmodule_hook_guards=False)(compiled)
 
 
 def require_compiler(mode: str) -> None:
