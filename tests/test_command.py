@@ -11,8 +11,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import helpers
 import pytest
-from helpers import COMMAND, QUICK, Driver, custom, stored, wait_for
+from helpers import COMMAND, QUICK, Driver, custom, wait_for
 
 import orchestrator
 from orchestrator.driver import store
@@ -184,7 +185,7 @@ def test_a_row_from_before_a_correction_runs_again_and_says_why(folder):
     old = sweep()
     for trial in old.values():
         del trial.environment["corrections"]
-    stored(Path("runs/a"), old.values())
+    helpers.stored(Path("runs/a"), old.values())
     new = sweep()
     assert not any("run again" in note for note in new["eager"].notes)
     assert any("checkpointed dropout" in note for note in new["graph"].notes)
