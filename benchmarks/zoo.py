@@ -258,6 +258,9 @@ def main() -> None:
     parser.add_argument(
         "--modes", type=some_of(CAPTURES), default="harvest,graph", help="those of agreement"
     )
+    parser.add_argument(
+        "--warm", action="store_true", help="use Inductor's usual cache, not an empty one"
+    )
     flags = parser.parse_args()
     small = [name for name in flags.models or ARCHITECTURES if name in ARCHITECTURES]
     full = [name for name in flags.models or FULL_SIZE if name in FULL_SIZE]
@@ -277,7 +280,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     sys.stdout.reconfigure(line_buffering=True)  # a child is ended as soon as it has answered
     torch.set_num_threads(1)
-    with empty_compile_cache():
+    with contextlib.nullcontext() if flags.warm else empty_compile_cache():
         for score, names in chosen:
             score(names)
     finish()
