@@ -289,6 +289,16 @@ def test_a_cache_for_the_latest_length_does_not_keep_the_step_recording():
     assert assert_trains_as_plain(build, "graph", steps=100).captures < 30
 
 
+def test_an_autocast_around_the_step_is_not_applied_twice():
+    def loss(model, batch):
+        hidden = model[:-1](batch[0])
+        with torch.autocast("cpu", enabled=False):
+            return F.cross_entropy(model[-1](hidden.float()), batch[1])
+
+    with torch.autocast("cpu", cache_enabled=False):
+        assert_trains_as_plain(lambda: Loop(net(), loss=loss), "graph")
+
+
 def test_recording_at_every_step_is_warned_of():
     with pytest.warns(UserWarning, match="slower than eager, because `weight` keeps changing"):
         train(annealed, "graph")

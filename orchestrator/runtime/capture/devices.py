@@ -47,6 +47,8 @@ class Graphs:
         Nothing is changed until it is called. A replay may overwrite the last one's result.
         """
         run = self._runnable(recording, function, self.compiled)
+        if torch.is_autocast_enabled(self.device.type):  # the recording has its casts already
+            run = torch.autocast(self.device.type, enabled=False)(run)
         return self._freeze(run, run, recording.written)
 
     def capture_parts(self, parts: Sequence[Part], *, compiled: bool) -> Function:
@@ -123,7 +125,9 @@ class CudaGraphs(Graphs):
     def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
         if recording.unseen_kernel and not (compiled or recording.guards):
             # The Python function itself is captured, so kernels that are not operators are too.
-            return lambda: Tree(function()).tensors
+            kind = self.device.type
+            casts = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+            return torch.autocast(kind, *casts)(lambda: Tree(function()).tensors)
         return super()._runnable(recording, function, compiled)
 
     def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
