@@ -28,9 +28,10 @@ CORRECTIONS = (
 
 
 def stamp(trial: Trial) -> None:
-    trial.environment["corrections"] = len(CORRECTIONS)
+    if trial.environment:  # else nothing ran
+        trial.environment["corrections"] = len(CORRECTIONS)
 
 
 def why_outdated(trial: Trial, spec: Spec) -> str | None:
-    missed = CORRECTIONS[trial.environment.get("corrections", 0) :]
+    missed = CORRECTIONS[trial.environment.get("corrections", 0) :] if trial.environment else ()
     return next((correction.reason for correction in missed if correction.affects(spec)), None)
