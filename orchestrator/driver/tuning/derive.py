@@ -29,7 +29,9 @@ def derive(space: Space, base: Spec, shapes: list[tuple[float, float]], paramete
         cores = int(max(cpus for cpus, _ in shapes))
         levels["cpus_per_rank"] = [base.cpus_per_rank, *_doublings(cores)]
     if base.kind == "model":
-        levels["capture"] = [base.capture["name"], *CAPTURES]
+        # That one costs a third compilation, and helps only where `fused` is refused.
+        usual = [name for name in CAPTURES if name != "compile_harvest"]
+        levels["capture"] = [base.capture["name"], *usual]
         levels["precision"] = [base.precision, "fp32", *["tf32"] * on_gpus, "bf16"]
     if base.kind == "model" and base.mode == "train":
         levels["checkpointing"] = [base.checkpointing, False, True]
