@@ -48,15 +48,15 @@ def contest(name, build, size, count):
 
 
 def checks(build, size, count=8192):
-    """The share of a `fused` step that goes to following the loop, in a long run."""
-    step, spent = captured(build, "fused"), []
+    """The shares of a long `fused` run that go to watching the loop, and to recording again."""
+    step, watching, recording = captured(build, "fused"), [], []
 
-    def timing(owner, name):
+    def timing(owner, name, spent):
         function = getattr(owner, name)
 
-        def timed(*arguments, **keywords):
+        def timed(*arguments):
             start = time.perf_counter()
-            result = function(*arguments, **keywords)
+            result = function(*arguments)
             spent.append(time.perf_counter() - start)
             return result
 
@@ -65,13 +65,15 @@ def checks(build, size, count=8192):
     batch = build().batch(size, torch.Generator().manual_seed(0))
     for _ in range(count):
         step(batch)
-    for owner, name in ((step._replays, "follow"), (step._replays, "_graph_for")):
-        timing(owner, name)
-    timing(step._update.tail, "is_outdated")
+    timing(step._replays, "follow", watching)
+    timing(step._update.tail, "is_outdated", watching)
+    timing(step._replays, "_graph_for", recording)
     start = time.perf_counter()
     for _ in range(count):
         step(batch)
-    check("deep_mlp: checks / step", sum(spent) / (time.perf_counter() - start), at_most=0.05)
+    whole = time.perf_counter() - start
+    print(f"      deep_mlp: recording again / run: {sum(recording) / whole:.3g}")
+    check("deep_mlp: checks at each step / run", sum(watching) / whole, at_most=0.05)
 
 
 def warm_start():

@@ -200,8 +200,9 @@ def contest(build: Builder, count: int, rounds: int) -> Outcome:
     # Ours goes first, so that it is not the peer who pays for starting the compiler.
     steps["fused"].pause_checks()  # as in a sweep's timed steps; capture.py times them
     ours, delay = warm_up(steps["fused"], batches)
-    verdict, detail = compared(ours, plain)
-    print(f"      fused compiled in {delay:.1f} s; first losses: {verdict} {detail}".rstrip())
+    parting = compared(ours, plain)[1]
+    losses_are = f"part from eager's at {parting}" if parting else "are eager's"
+    print(f"      fused compiled in {delay:.1f} s; its losses {losses_are}")
     try:
         print(f"      peer compiled in {warm_up(steps['peer'], batches)[1]:.1f} s")
     except Exception as error:

@@ -30,7 +30,7 @@ NEW_SHAPES = (
     "capture=compile_harvest"
 )
 # A graph is recorded again by then, or when the number of calls has doubled if that is sooner.
-MOST_UNCHECKED_REPLAYS = 2048
+MOST_UNCHECKED_REPLAYS = 4096
 # So many calls in a row that record again are worth a warning.
 _RESTLESS = 4
 

@@ -110,7 +110,6 @@ class Tail:
         self._rates: list[Any] = [None] * len(self._buckets)
         self._settings, self._trained = self.settings(), recipe.trained()
         self._addresses = self._current_addresses()
-        self._versions: list[int] = []
         self._note_contents()
         self.attach()
         mark_as_stepped(optimizer)
@@ -126,10 +125,10 @@ class Tail:
 
     def is_outdated(self, weights_may_have_changed: bool) -> bool:
         """Whether the optimizer has other groups or state, or its weights were moved or frozen."""
-        if (versions := self._current_versions()) != self._versions:
+        if not self._is_untouched():
             if not _identical(self._current_contents(), self._contents):
                 return True
-            self._versions = versions
+            self._note_contents()
         if weights_may_have_changed and not (
             self._current_addresses() == self._addresses
             and _identical(self._recipe.trained(), self._trained)
@@ -263,15 +262,23 @@ class Tail:
             self._lowered.append((parameters, weights))
 
     def _note_contents(self) -> None:
-        self._contents, self._states = self._current_contents(), [*self.optimizer.state.values()]
-        self._versions = self._current_versions()
+        optimizer = self.optimizer
+        self._contents = self._current_contents()
+        self._tables = [optimizer.state, *optimizer.state.values()]
+        self._writes = sum(map(dict_version, self._tables))
+        self._groups = [(group, list(group["params"])) for group in optimizer.param_groups]
 
-    def _current_versions(self) -> list[int]:
-        """Far quicker to get than the contents, and the same while those are."""
-        found = [dict_version(self.optimizer.state), *map(dict_version, self._states)]
-        for group in self.optimizer.param_groups:
-            found += id(group), *map(id, group["params"])
-        return found
+    def _is_untouched(self) -> bool:
+        """Far quicker than comparing the contents."""
+        optimizer = self.optimizer
+        if optimizer.state is not self._tables[0] or len(optimizer.param_groups) != len(
+            self._groups
+        ):
+            return False
+        for group, (was, weights) in zip(optimizer.param_groups, self._groups, strict=True):
+            if group is not was or not _identical(group["params"], weights):
+                return False
+        return sum(map(dict_version, self._tables)) == self._writes
 
     def _current_contents(self) -> list[Any]:
         """The optimizer's groups, their weights, and each tensor of its state."""

@@ -37,7 +37,7 @@ _LARGEST_CONTAINER = 256
 _MISSING = object()
 _HOST_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _NOT_STATE = (torch.optim.Optimizer, logging.Logger, torch.utils.data.DataLoader, Tensor)
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_ADDRESS, _REQUIRES_GRAD = Tensor.data_ptr, attrgetter("requires_grad")
 
 
 class Slot(NamedTuple):
@@ -141,11 +141,13 @@ class Watch:
     def has(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensor_ids
 
-    def _current_counts(self) -> list[int]:
-        return [hooks_registered(), *map(dict_version, self._tables), *map(len, self._sized)]
+    def _current_counts(self) -> tuple[int, list[int]]:
+        """Versions only grow, so their sum shows any write."""
+        writes = sum(map(dict_version, self._tables), hooks_registered())
+        return writes, [*map(len, self._sized)]
 
-    def _tensor_facts(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._tensors), *map(_REQUIRES_GRAD, self._tensors)]
+    def _tensor_facts(self) -> tuple[list[int], bytes]:
+        return [*map(_ADDRESS, self._tensors)], bytes(map(_REQUIRES_GRAD, self._tensors))
 
     def _current_gradient_hooks(self) -> list[dict[int, Any]]:
         return [dict(hooks or {}) for hooks in map(GRADIENT_HOOKS, self._tensors)]
