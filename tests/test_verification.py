@@ -35,12 +35,6 @@ CORRECT = {
     "padded": {"workload": model("brought.padded"), "capture": "graph", "world_size": 2},
     "lazy": {"workload": model("brought.lazy"), "capture": "graph", "world_size": 2},
     "complex": {"workload": model("brought.fourier"), "capture": "graph", "clip_grad_norm": 0.1},
-    "routed": {
-        "workload": model("brought.routed"),
-        "capture": "compile_harvest",
-        "world_size": 2,
-        "parallel": {"find_unused": True},
-    },
     "fp16": {"workload": "mlp", "capture": "graph", "precision": "fp16", "world_size": 2},
     "fp16_eager": {"workload": "mlp", "precision": "fp16", "clip_grad_norm": 0.5},
     "masters": {
@@ -67,7 +61,7 @@ def trials(module_folder):
         "sync": planted("sync", capture="graph"),
         "too_big": planted("too_big", world_size=2),
         "plain_dropout": {"workload": DROPOUT},
-        "plain_padded": {"workload": model("brought.padded"), "world_size": 2},
+        "plain_padded": {**CORRECT["padded"], "capture": "eager", "measure": {"warmup": 2}},
         "ever_new": {"workload": model("brought.ever_new_shapes"), "capture": "graph"},
         "plain": {"workload": "mlp", "measure": {"repeats": 2}},
     }
@@ -168,3 +162,10 @@ def test_ten_batch_sizes_are_all_compiled_and_a_second_sweep_is_warm(folder):
         assert trial.metrics["capture_time_s"] > 100 * trial.metrics["step_time_s"]
     again = run_cases({"size3": cases["size3"]}, "verify=false")
     assert again["size3"].metrics["capture_cache"] == "warm"
+
+
+@pytest.mark.slow
+def test_routing_is_verified_on_two_ranks_under_the_advised_mode(folder):
+    case = {"workload": model("brought.routed"), "capture": "compile_harvest", "world_size": 2}
+    trial = run_cases({"routed": case | {"parallel": {"find_unused": True}}})["routed"]
+    assert (trial.status, trial.verified) == ("ok", True), trial.error

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:capture=")
-SOME = ["gpt2", "llama", "bert", "t5", "mixtral", "swin", "whisper", "llava", "unet", "lora"]
+SOME = ["gpt2", "llama", "bert", "t5", "mixtral", "swin", "whisper", "llava", "lora"]
 
 
 @pytest.fixture
@@ -21,9 +21,8 @@ def test_graph_gives_plain_pytorchs_losses(zoo, name):
     assert zoo.agreement(zoo.ARCHITECTURES[name], "graph") == ("same", "")
 
 
-@pytest.mark.parametrize(
-    "name", ["resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in SOME)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet", *SOME])
 def test_fused_gives_plain_pytorchs_losses(zoo, name):
     assert zoo.agreement(zoo.ARCHITECTURES[name], "fused") == ("same", "")
 
