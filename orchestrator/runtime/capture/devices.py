@@ -60,7 +60,9 @@ class Graphs:
                     whole.append(part.function)
                     continue
                 recording = self._repeatable(part.function, undo)
-                whole.append(self._runnable(recording, part.function, compiled))
+                # Muon's products gain nothing, and it magnifies what compiling rounds otherwise.
+                multiplies = any(call.op is torch.ops.aten.mm.default for call in recording.calls)
+                whole.append(self._runnable(recording, part.function, compiled and not multiplies))
                 rehearsed.append(whole[-1])
                 written += recording.written
         return self._freeze(in_sequence(whole), in_sequence(rehearsed), written)
