@@ -13,7 +13,7 @@ import torch
 from common import check, finish, scratch
 
 import orchestrator
-from orchestrator.cluster.connection import connected
+from orchestrator.cluster.ray.connection import connected
 from orchestrator.report.comparison import compare
 
 TRIES = 20

@@ -10,7 +10,7 @@ from common import check, finish, scratch, seconds_a_trial
 from helpers import COMMAND, many_trials
 
 import orchestrator
-from orchestrator.driver import store
+from orchestrator.driver.store import results_folder
 from orchestrator.report.formats import FORMATS
 
 
@@ -30,7 +30,7 @@ def sweep(folder, count):
 
 
 def report(folder):
-    with store.writing(folder) as writer:
+    with results_folder.writing(folder) as writer:
         rows = (json.dumps(t.to_dict() | {"profile": {}}) + "\n" for t in many_trials(10_000))
         writer.append_line("".join(rows).encode())
     for form in FORMATS:

@@ -16,7 +16,7 @@ from replay import Replay, conduct, grid_of
 
 import orchestrator
 from orchestrator.core.spec import settings_of
-from orchestrator.driver.tuning.search import Search
+from orchestrator.driver.search.tune.search import Search
 
 SEEDS, WITHIN = 20, 0.03
 GRIDS = {

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from orchestrator.core.trial import Trial
     from orchestrator.core.workload import Workload
     from orchestrator.report.results import Results
-    from orchestrator.runtime.capture.public import capture_step
     from orchestrator.runtime.flops.counter import count_flops
     from orchestrator.runtime.flops.registry import register_flops
+    from orchestrator.runtime.instruments.modules import profile_model
+    from orchestrator.runtime.own_loop.capture_step import capture_step
     from orchestrator.runtime.parallel.mesh import current_mesh
     from orchestrator.runtime.parallel.rules import P
     from orchestrator.runtime.parallel.shard_map import (
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
         psum_scatter,
         shard_map,
     )
-    from orchestrator.runtime.profiling.modules import profile_model
-    from orchestrator.wiring import load
+    from orchestrator.session import load
 
 __all__ = [
     "ConfigError",
@@ -59,7 +59,7 @@ _HOMES = {
     "core.trial": ("Trial",),
     "core.workload": ("Workload",),
     "report.results": ("Results",),
-    "runtime.capture.public": ("capture_step",),
+    "runtime.own_loop.capture_step": ("capture_step",),
     "runtime.flops.counter": ("count_flops",),
     "runtime.flops.registry": ("register_flops",),
     "runtime.parallel.mesh": ("current_mesh",),
@@ -72,8 +72,8 @@ _HOMES = {
         "psum_scatter",
         "shard_map",
     ),
-    "runtime.profiling.modules": ("profile_model",),
-    "wiring": ("load",),
+    "runtime.instruments.modules": ("profile_model",),
+    "session": ("load",),
 }
 
 

@@ -8,7 +8,7 @@ from orchestrator.config.grid import Grid, build_grid
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.trial import Trial
 from orchestrator.report.results import Results
-from orchestrator.wiring import plan_grid, run_grid
+from orchestrator.session import plan_grid, run_grid
 
 
 def sweep(

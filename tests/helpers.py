@@ -13,7 +13,7 @@ import psutil
 import yaml
 
 import orchestrator
-from orchestrator.driver import store
+from orchestrator.driver.store import results_folder
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "orchestrator"]
@@ -80,7 +80,7 @@ def many_trials(count):
 
 
 def stored(folder, trials):
-    with store.writing(folder) as writer:
+    with results_folder.writing(folder) as writer:
         for trial in trials:
             writer.append(trial)
     return str(folder)

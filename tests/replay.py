@@ -9,8 +9,8 @@ from orchestrator.config.composer import composer
 from orchestrator.config.grid import build_grid
 from orchestrator.core.study import Study
 from orchestrator.core.task import Failure, Finished, Outcome, Placed
-from orchestrator.driver import store
 from orchestrator.driver.campaign import Campaign
+from orchestrator.driver.store import results_folder
 from orchestrator.report.progress import showing_progress
 from orchestrator.report.results import Results
 
@@ -79,7 +79,7 @@ def conduct(cluster, strategy, study=None, folder=None):
     """`strategy(campaign)` on that cluster, with a real store."""
     with (
         tempfile.TemporaryDirectory() as scratch,
-        store.writing(Path(folder or scratch)) as writer,
+        results_folder.writing(Path(folder or scratch)) as writer,
         showing_progress(quiet=True) as progress,
     ):
         strategy(campaign := Campaign(cluster, writer, progress, study or Study()))

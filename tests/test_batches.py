@@ -13,7 +13,8 @@ from models.brought import Routed
 from torch import nn
 
 from orchestrator import OrchestratorError, capture_step
-from orchestrator.runtime.capture import inductor, masks
+from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.capture.graphs import masks
 
 pytestmark = pytest.mark.filterwarnings("ignore:capture=")
 REPLAYED = ["graph", pytest.param("fused", marks=pytest.mark.slow)]

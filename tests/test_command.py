@@ -16,7 +16,7 @@ import pytest
 from helpers import COMMAND, QUICK, Driver, custom, wait_for
 
 import orchestrator
-from orchestrator.driver import store
+from orchestrator.driver.store import results_folder
 
 GATED = """
 import time
@@ -95,7 +95,7 @@ def test_only_new_points_and_changed_things_run_again(gated):
 
     assert rerun(2) == [0, 1]
     Path("unrelated.py").write_text("")
-    with store.writing(Path("out")) as writer:
+    with results_folder.writing(Path("out")) as writer:
         trial = next(t for t in orchestrator.load("out") if t.config["workload"]["n"] == 1)
         machine = trial.environment["machines"][0] | {"cpu": "another kind"}
         writer.append(replace(trial, environment={"machines": [machine]}))

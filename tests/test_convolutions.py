@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.runtime.capture import convolutions
+from orchestrator.runtime.backend import convolutions
 
 
 def pairs(least, most):

@@ -9,7 +9,7 @@ from moto.server import ThreadedMotoServer
 
 import orchestrator
 from orchestrator import ConfigError
-from orchestrator.core import shipping
+from orchestrator.host import shipping
 
 
 @pytest.fixture

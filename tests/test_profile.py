@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from orchestrator import profile_model
 from orchestrator.cli import main
 from orchestrator.core.gpus import by_device_name
-from orchestrator.runtime.energy import Meter
+from orchestrator.runtime.instruments.energy import Meter
 
 pytestmark = pytest.mark.alone
 BOUNDS = {

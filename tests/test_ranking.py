@@ -14,8 +14,8 @@ from orchestrator.core import stats
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Outcome
 from orchestrator.core.trial import Trial
-from orchestrator.driver import timing
-from orchestrator.driver.sweep import run_sweep
+from orchestrator.driver.search.grid import run_sweep
+from orchestrator.driver.trial import timing
 
 TRIES = 3000
 

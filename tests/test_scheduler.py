@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.cluster import placement
-from orchestrator.cluster.cores import CoreClaim
+from orchestrator.cluster.node.cores import CoreClaim
+from orchestrator.cluster.ray import placement
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Finished, Outcome, Placed, Task
 from orchestrator.driver.scheduler import Request, Scheduler

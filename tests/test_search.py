@@ -9,8 +9,8 @@ from replay import Replay, conduct, grid_of
 
 from orchestrator import ConfigError
 from orchestrator.core.study import Study
-from orchestrator.driver.largest import Largest
-from orchestrator.driver.tuning.search import Search
+from orchestrator.driver.search.largest import Largest
+from orchestrator.driver.search.tune.search import Search
 from orchestrator.report.formats import as_table
 
 SPACE = ["batch_size=1,2,4,8,16,32", "precision=fp32,bf16", "checkpointing=false,true"]

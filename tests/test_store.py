@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import orchestrator
 from orchestrator import ConfigError, Trial
 from orchestrator.core.errors import StoreError
-from orchestrator.core.secrets import redact
-from orchestrator.driver import store
+from orchestrator.driver.store import results_folder
+from orchestrator.host.redaction import redact
 
 
 def fill(folder, *trials):
-    with store.writing(folder) as writer:
+    with results_folder.writing(folder) as writer:
         for trial in trials:
             writer.append(trial)
 
@@ -28,9 +28,9 @@ def test_a_crash_at_any_byte_loses_only_the_row_being_written(tmp_path_factory, 
     kept = (folder / "results.jsonl").read_bytes()[:cut]
     (folder / "results.jsonl").write_bytes(kept)
     whole = trials[: kept.count(b"\n")]
-    assert list(store.read(folder).values()) == whole
+    assert list(results_folder.read(folder).values()) == whole
     fill(folder, Trial("next", "lost"))
-    assert list(store.read(folder).values()) == [*whole, Trial("next", "lost")]
+    assert list(results_folder.read(folder).values()) == [*whole, Trial("next", "lost")]
 
 
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
@@ -49,7 +49,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
 
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
-    with store.writing(tmp_path) as writer:
+    with results_folder.writing(tmp_path) as writer:
         writer.append(Trial("a", "oom"))
         with pytest.raises(ConfigError, match="in use by another sweep"):
             fill(tmp_path)

@@ -12,7 +12,7 @@ from helpers import ROOT, run_cases
 from replay import grid_of
 
 import orchestrator
-from orchestrator.runtime.assembly import build_workload
+from orchestrator.runtime.model.assembly import build_workload
 from orchestrator.workloads import arcface, mnist_cnn
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").iterdir())

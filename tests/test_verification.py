@@ -6,7 +6,7 @@ import pytest
 from helpers import line_of, model, run_cases
 
 from orchestrator.core.spec import Spec
-from orchestrator.driver import gate
+from orchestrator.driver.trial import verify
 
 
 def planted(fault, **settings):
@@ -92,7 +92,7 @@ def test_a_gradient_that_cancels_once_is_judged_by_its_usual_size(error, verifie
         steps = [{"gradient": {"bias": [bias], "weight": [3.0]}} for bias in biases]
         return {"steps": steps, "random": False}
 
-    verdict = gate.judge(Spec(precision="bf16"), [probe(1, -1, error)], probe(1, -1, 0.0))
+    verdict = verify.judge(Spec(precision="bf16"), [probe(1, -1, error)], probe(1, -1, 0.0))
     assert verdict.verified is verified
 
 

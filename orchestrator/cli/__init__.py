@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from orchestrator.core.errors import ConfigError, HeadLost, OrchestratorError, suggest
-from orchestrator.core.secrets import redact
 from orchestrator.core.units import printable
+from orchestrator.host.redaction import redact
 
 # The module of each command, which is imported only if it is used.
 _COMMANDS = {

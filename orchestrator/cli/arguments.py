@@ -5,7 +5,7 @@ import re
 from orchestrator.config.composer import composer
 from orchestrator.config.flags import parse_flags, print_if_asked
 from orchestrator.config.grid import Grid, build_grid
-from orchestrator.core.machine import version_of
+from orchestrator.host.machine import version_of
 
 USAGE = """\
 Find the fastest correct way to run a PyTorch model.

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from orchestrator import wiring
+from orchestrator import session
 from orchestrator.cli.arguments import read_grid
 from orchestrator.cli.output import conclude, output_flags
 from orchestrator.config.flags import parse_flags
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.spec import digest
-from orchestrator.driver import store
-from orchestrator.driver.object_store import Bucket, is_uri
+from orchestrator.driver.store import results_folder
+from orchestrator.driver.store.object_store import Bucket, is_uri
 
 if TYPE_CHECKING:
-    from orchestrator.remote import RemoteSweep
+    from orchestrator.submission import RemoteSweep
 
 
 def submit(arguments: list[str]) -> int:
@@ -42,7 +42,7 @@ def submit(arguments: list[str]) -> int:
     # Results at a URI get a local copy too, which remembers the job.
     local = Path("runs", digest(grid.output)) if is_uri(grid.output) else Path(grid.output)
 
-    from orchestrator.remote import RemoteSweep  # it loads Ray, which a typo need not wait for
+    from orchestrator.submission import RemoteSweep  # it loads Ray, which a typo need not wait for
 
     sweep = RemoteSweep.submit(
         options.address, overrides, local.expanduser().absolute(), runtime_env
@@ -61,7 +61,7 @@ def job(arguments: list[str]) -> int:
     parser.add_argument("folder", metavar="DIR", type=Path, help="the submitted sweep's output")
     options = parser.parse_args(arguments)
 
-    from orchestrator.remote import RemoteSweep
+    from orchestrator.submission import RemoteSweep
 
     sweep = RemoteSweep(options.folder.expanduser().absolute())
     if options.action == "attach":
@@ -71,9 +71,8 @@ def job(arguments: list[str]) -> int:
     status = sweep.state().status
     if options.action != "status":
         sweep.fetch()
-    print(
-        f"{sweep.job_id} at {sweep.address}: {status}; {len(wiring.load(sweep.folder))} trials here"
-    )
+    stored = len(session.load(sweep.folder))
+    print(f"{sweep.job_id} at {sweep.address}: {status}; {stored} trials here")
     return 0
 
 
@@ -83,10 +82,10 @@ def _follow(sweep: "RemoteSweep", options: argparse.Namespace, results_at: str |
     except KeyboardInterrupt:
         print(f"The job goes on; `orchestrator job stop {sweep.folder}` ends it.", file=sys.stderr)
         raise
-    if results := wiring.load(results_at):
-        with store.writing(sweep.folder) as writer:
+    if results := session.load(results_at):
+        with results_folder.writing(sweep.folder) as writer:
             writer.mirrors += [Bucket(str(results_at))] if is_uri(results_at) else []
-            wiring.write_report(writer, results)
+            session.write_report(writer, results)
         conclude(results, options)
     return status
 

@@ -17,10 +17,10 @@ def sweep(arguments: list[str], *, search: bool = False) -> int:
     grid = read_grid(rest, search=search)
     if grid is None:
         return 0
-    from orchestrator import wiring
+    from orchestrator import session
 
     try:
-        results = wiring.run_grid(grid, quiet=False)
+        results = session.run_grid(grid, quiet=False)
     except KeyboardInterrupt:
         print(f"Finished trials are stored; output={grid.output} resumes.", file=sys.stderr)
         raise
@@ -34,9 +34,9 @@ def plan(arguments: list[str]) -> int:
     grid = read_grid(rest)
     if grid is None:
         return 0
-    from orchestrator import wiring
+    from orchestrator import session
 
-    results = wiring.plan_grid(grid, quiet=False)
+    results = session.plan_grid(grid, quiet=False)
     show(results, options)
     # That nothing fits is an answer too.
     answered = any(trial.metrics for trial in results)
@@ -47,9 +47,9 @@ def doctor(arguments: list[str]) -> int:
     grid = read_grid(arguments)
     if grid is None:
         return 0
-    from orchestrator import wiring
+    from orchestrator import session
     from orchestrator.driver.doctor import checkup_text
 
-    checkup = wiring.examine_cluster(grid)
+    checkup = session.examine_cluster(grid)
     print(printable(checkup_text(checkup)), end="")
     return 1 if checkup.problems else 0

@@ -4,7 +4,7 @@ import argparse
 import gc
 import json
 
-from orchestrator import wiring
+from orchestrator import session
 from orchestrator.cli.output import emit, output_flags, show
 from orchestrator.core import units
 from orchestrator.core.errors import ConfigError
@@ -25,7 +25,7 @@ def report(arguments: list[str]) -> int:
     # Collections would walk millions of rows' values again and again, and free nothing.
     gc.disable()
     try:
-        _report(wiring.load(options.folder), options)
+        _report(session.load(options.folder), options)
     finally:
         gc.enable()
     return 0
@@ -61,7 +61,7 @@ def compare(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not options.threshold >= 0:
         raise ConfigError(f"--threshold {options.threshold}: expected a percentage, 0 or more")
-    base, new = wiring.load(options.base), wiring.load(options.new)
+    base, new = session.load(options.base), session.load(options.new)
     found = comparison.compare(base, new, options.threshold / 100, as_timed=options.as_timed)
     emit(json.dumps(found.to_dict()) + "\n" if options.format == "json" else found.text(), options)
     return int(found.regressed)

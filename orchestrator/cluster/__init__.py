@@ -1,1 +1,1 @@
-"""Ray: connecting, reserving gangs and starting their processes."""
+"""Where tasks run: gangs on Ray, or plain processes for a plan."""

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from orchestrator.cluster.processes import ForkServer, RankProcess
-from orchestrator.cluster.supervise import supervise
-from orchestrator.cluster.workspace import Share, Workspace
-from orchestrator.core import machine
+from orchestrator.cluster.node.processes import ForkServer, RankProcess
+from orchestrator.cluster.node.supervise import supervise
+from orchestrator.cluster.node.workspace import Share, Workspace
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Finished, Placed, Task
+from orchestrator.host import machine
 
 _MOST_AT_ONCE = 8
 

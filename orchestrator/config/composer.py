@@ -30,7 +30,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from orchestrator.config.files import UserFiles
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import ConfigError, suggest
-from orchestrator.core.sources import PACKAGE
+from orchestrator.host.fingerprints import PACKAGE
 
 PRIMARY = "orchestrator"
 # A wheel carries conf/ inside the package; a checkout has it alongside.

@@ -15,8 +15,8 @@ from orchestrator.config.composer import Composer, composer, hydra_arguments
 from orchestrator.config.expansion import Expansion
 from orchestrator.config.grid import check_size
 from orchestrator.core.errors import ConfigError, suggest
-from orchestrator.core.secrets import redact
 from orchestrator.core.space import product
+from orchestrator.host.redaction import redact
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, closest, suggest
-from orchestrator.core.sources import PACKAGE
+from orchestrator.host.fingerprints import PACKAGE
 
 
 def check_target(group: str, node: dict[str, Any], *, runs_here: bool) -> None:

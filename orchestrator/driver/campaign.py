@@ -9,17 +9,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from orchestrator.core import sources
-from orchestrator.core.machine import machine_type
 from orchestrator.core.results import Ranked
-from orchestrator.core.secrets import redact
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster, Finished, Placed, Waiting
 from orchestrator.core.trial import FINDINGS, Trial
-from orchestrator.driver import corrections, store, timing
-from orchestrator.driver.conduct import eager_twin
 from orchestrator.driver.scheduler import Scheduler, Script
+from orchestrator.driver.store import results_folder
+from orchestrator.driver.trial import corrections, timing
+from orchestrator.driver.trial.lifecycle import eager_twin
+from orchestrator.host import fingerprints
+from orchestrator.host.machine import machine_type
+from orchestrator.host.redaction import redact
 
 _MOST_CPUS_PER_GPU = 8
 
@@ -40,16 +41,18 @@ class Observer(Protocol):
 
 class Campaign:
     def __init__(
-        self, cluster: Cluster, writer: store.Writer, observer: Observer, study: Study
+        self, cluster: Cluster, writer: results_folder.Writer, observer: Observer, study: Study
     ) -> None:
         self.cluster, self.observer, self.study = cluster, observer, study
         self._writer = writer
-        self.stored = store.read(writer.folder)
+        self.stored = results_folder.read(writer.folder)
         # This command's rows, new or resumed.
         self.trials: dict[str, Trial] = {}
         self.specs: dict[str, Spec] = {}
         self._machine_types = {machine_type(machine) for machine in cluster.machines}
-        self._fingerprint = cache(lambda n: sources.fingerprint(sources.locate(n, Path.cwd())))
+        self._fingerprint = cache(
+            lambda n: fingerprints.fingerprint(fingerprints.locate(n, Path.cwd()))
+        )
 
     def settle(self, point: Point) -> Point:
         """Fills in the settings that were left to the hardware."""
@@ -74,7 +77,7 @@ class Campaign:
             and not (lacks_profile and trial.status == "ok")
             and all(machine_type(machine) in self._machine_types for machine in ran_on)
             and all(
-                mark in (sources.WRITTEN, self._fingerprint(name))
+                mark in (fingerprints.WRITTEN, self._fingerprint(name))
                 for name, mark in trial.sources.items()
             )
         )
@@ -110,10 +113,10 @@ class Campaign:
 
     def _save_files(self, event: Finished) -> None:
         for rank, text in event.outcome.logs.items():
-            name = f"{store.LOGS}/{event.task.name}-rank{rank}.log"
+            name = f"{results_folder.LOGS}/{event.task.name}-rank{rank}.log"
             self._writer.save(name, redact(text).encode())
         for rank, report in event.outcome.reports.items():
             if profile := report.get("profile"):
-                name = f"{store.TRACES}/{event.task.spec.id}-rank{rank}.json.gz"
+                name = f"{results_folder.TRACES}/{event.task.spec.id}-rank{rank}.json.gz"
                 self._writer.save(name, base64.b64decode(profile["trace"]))
                 profile["trace"] = name

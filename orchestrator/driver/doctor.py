@@ -7,7 +7,7 @@ from orchestrator.core import units
 from orchestrator.core.spec import COLLECTIVES, Measure, Spec
 from orchestrator.core.task import Cluster, Task
 from orchestrator.driver.scheduler import Request, Scheduler, Script
-from orchestrator.driver.timing import run_of
+from orchestrator.driver.trial.timing import run_of
 
 _MUST_AGREE = ("python", "torch", "ray", "gpu_driver")
 _SECONDS = 60.0

@@ -6,12 +6,12 @@ from typing import Any
 
 from orchestrator.core import gpus, units
 from orchestrator.core.collectives import sent_bytes
-from orchestrator.core.secrets import redact
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Cluster, Task
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Observer
 from orchestrator.driver.scheduler import Request, Scheduler, Script
+from orchestrator.host.redaction import redact
 
 
 @dataclass

@@ -15,9 +15,9 @@ from unittest import mock
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
-from orchestrator.core import shipping
 from orchestrator.core.errors import ClusterError
-from orchestrator.core.sources import PACKAGE
+from orchestrator.host import shipping
+from orchestrator.host.fingerprints import PACKAGE
 from orchestrator.jobs.inside import SEED_VARIABLE
 
 _SEED = "orchestrator-seed"

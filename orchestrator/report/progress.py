@@ -10,10 +10,10 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.core import units
-from orchestrator.core.secrets import redact
 from orchestrator.core.spec import Point, settings_of
 from orchestrator.core.task import Finished, Placed, Waiting
 from orchestrator.core.trial import Trial
+from orchestrator.host.redaction import redact
 from orchestrator.report import labels
 
 _ACTIVITIES = {

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.results import Ranked
-from orchestrator.core.secrets import redact
 from orchestrator.core.spec import flatten, settings_of
 from orchestrator.core.trial import Trial
+from orchestrator.host.redaction import redact
 from orchestrator.report import labels
 
 # MLflow would report usage to its makers, and retry a dead server for minutes.

@@ -12,23 +12,22 @@ from typing import Any
 import torch
 import torch._dynamo  # loaded before the fork: the first optimizer would import it
 
-from orchestrator.core import sources
 from orchestrator.core.task import Launch, Task
-from orchestrator.runtime import failures, group, heap
-from orchestrator.runtime.bandwidth import measure_collective
-from orchestrator.runtime.capture import inductor
-from orchestrator.runtime.command import run_command
-from orchestrator.runtime.measure import measure
-from orchestrator.runtime.pace import wants_pace
-from orchestrator.runtime.pacer import pacer
-from orchestrator.runtime.plan import plan
-from orchestrator.runtime.probe import probe
+from orchestrator.host import fingerprints
+from orchestrator.runtime.backend import distributed, failures, heap, inductor
+from orchestrator.runtime.instruments.pace import wants_pace
+from orchestrator.runtime.instruments.pacer import pacer
+from orchestrator.runtime.tasks.collectives import measure_collective
+from orchestrator.runtime.tasks.command import run_command
+from orchestrator.runtime.tasks.measure import measure
+from orchestrator.runtime.tasks.plan.plan import plan
+from orchestrator.runtime.tasks.verify.probe import probe
 
 
 def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
     started = time.perf_counter()
     task, folder = launch.task, Path(launch.folder)
-    named = sources.named_by(task.spec, folder)
+    named = fingerprints.named_by(task.spec, folder)
     try:
         _settle_in(launch)
         if task.kind == "plan":
@@ -40,12 +39,12 @@ def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
     except BaseException as error:
         traceback.print_exc()
         report = {"failure": asdict(failures.explain(error, int(launch.env["RANK"])))}
-    return report | {"sources": sources.used_by(task.spec, folder, named)}
+    return report | {"sources": fingerprints.used_by(task.spec, folder, named)}
 
 
 def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, Any]:
     with pacer() if wants_pace(task) else contextlib.nullcontext() as pace:
-        device = group.join(task.spec, rendezvous)
+        device = distributed.join(task.spec, rendezvous)
         if task.spec.kind == "collectives":
             report = measure_collective(task.spec, device)
         elif task.kind == "measure":
@@ -54,7 +53,7 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, An
             report = probe(task, device)
     # No rank may leave while another needs it. The group is not destroyed: the process exits,
     # and tearing NCCL down under a live CUDA graph hangs.
-    group.least(0, device)
+    distributed.least(0, device)
     return report
 
 

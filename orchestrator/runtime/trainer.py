@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.core.spec import Spec
-from orchestrator.runtime import assembly, seeds
-from orchestrator.runtime.capture.modes import build_step
+from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.capture.modes.table import build_step
 from orchestrator.runtime.capture.step import Step, mean
-from orchestrator.runtime.feed import Feed, feed_for, to_device
+from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model.feed import Feed, feed_for, to_device
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.mesh import Meshes, set_trial_meshes
 from orchestrator.runtime.parallel.rules import split_dims

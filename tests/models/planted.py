@@ -7,17 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from orchestrator import Workload
-from orchestrator.runtime.capture import replays, tail
+from orchestrator.runtime.capture.graphs import replays
+from orchestrator.runtime.capture.update import static
 
 
 def bake_the_rate():
-    follow = tail.Tail.before_step
+    follow = static.Tail.before_step
 
     def once(self):
         follow(self)
         self.before_step = lambda: None
 
-    tail.Tail.before_step = once
+    static.Tail.before_step = once
 
 
 def leave_the_input_stale():

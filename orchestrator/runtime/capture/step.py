@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.runtime.capture import applied
-from orchestrator.runtime.capture.recipe import Recipe
+from orchestrator.runtime.capture.update import applied
+from orchestrator.runtime.model.recipe import Recipe
 
 
 class Step(ABC):

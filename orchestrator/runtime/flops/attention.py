@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from orchestrator.runtime.backend.torch_private import has_values, inputs_needing_gradients
 from orchestrator.runtime.flops.registry import formula
-from orchestrator.runtime.internals import has_values, inputs_needing_gradients
 
 # These take (batch, heads, length, width).
 _HEADS_FIRST = (

@@ -12,9 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.runtime.flops import attention, products, recurrent, registry  # noqa: F401
-from orchestrator.runtime.flops.elementwise import elementwise_flops
-from orchestrator.runtime.internals import (
+from orchestrator.runtime.backend.torch_private import (
     HigherOrderOperator,
     TorchDispatchMode,
     backward_keeps_graph,
@@ -22,6 +20,8 @@ from orchestrator.runtime.internals import (
     running_backward_node,
     tensors_in,
 )
+from orchestrator.runtime.flops import attention, products, recurrent, registry  # noqa: F401
+from orchestrator.runtime.flops.elementwise import elementwise_flops
 
 _COUNTING = ContextVar("counting", default=False)
 # The backward of a product with a vector is an outer product, which torch spells as `mul`.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.runtime.internals import OpOverload, name_of, tensors_in
+from orchestrator.runtime.backend.torch_private import OpOverload, name_of, tensors_in
 
 _COPIES = re.compile(r"clone|copy|fill")
 _REDUCTIONS = re.compile(r"::(sum|mean|prod|a?max|a?min|var|std|cumsum|linalg_vector_norm|.*pool)")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orchestrator.runtime.backend.torch_private import has_values
 from orchestrator.runtime.flops.registry import formula
-from orchestrator.runtime.internals import has_values
 
 
 def _product(left: Tensor, right: Tensor) -> int:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from orchestrator.runtime.backend.torch_private import inputs_needing_gradients
 from orchestrator.runtime.flops.registry import formula
-from orchestrator.runtime.internals import inputs_needing_gradients
 
 
 def _tokens(sequence: Tensor) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from orchestrator.runtime.internals import OpOverload, arguments_by_name, name_of
+from orchestrator.runtime.backend.torch_private import OpOverload, arguments_by_name, name_of
 
 # Takes the operator's arguments by name, and its result as `.result`.
 Formula = Callable[[Any], int]

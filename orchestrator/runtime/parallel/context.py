@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.internals import pytree
+from orchestrator.runtime.backend.torch_private import pytree
 from orchestrator.runtime.parallel import collectives as c
 from orchestrator.runtime.parallel.collectives import Axis, both_ways
 from orchestrator.runtime.parallel.hidden import change_input, change_output, hidden_of

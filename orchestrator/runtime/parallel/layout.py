@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.spec import Spec
-from orchestrator.runtime import assembly, seeds
-from orchestrator.runtime.blocks import find_blocks, members, recompute
-from orchestrator.runtime.capture.compile import compile_in_place
-from orchestrator.runtime.feed import sample_batch, to_device
-from orchestrator.runtime.internals import move_own_tensors, tensors_in
+from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend.torch_private import move_own_tensors, tensors_in
+from orchestrator.runtime.capture.modes.compile import compile_in_place
+from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model.blocks import find_blocks, members, recompute
+from orchestrator.runtime.model.feed import sample_batch, to_device
+from orchestrator.runtime.model.materialize import Materializer
 from orchestrator.runtime.parallel.context import SplitAttention
-from orchestrator.runtime.parallel.materialize import Materializer
 from orchestrator.runtime.parallel.mesh import Meshes
 from orchestrator.runtime.parallel.pipeline import Pipeline, Post
 from orchestrator.runtime.parallel.rules import split_dims

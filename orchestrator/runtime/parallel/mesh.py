@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.spec import Spec
-from orchestrator.runtime.internals import real_tensors
+from orchestrator.runtime.backend.torch_private import real_tensors
 
 AXES = ("pipeline", "data", "context", "tensor")
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from orchestrator.runtime.capture.recipe import Recipe
+from orchestrator.runtime.backend.trees import fresh, shapes_of
+from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.stage import Stage
-from orchestrator.runtime.trees import fresh, shapes_of
 
 Form = tuple[torch.Size, torch.dtype]
 

@@ -16,7 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
-from orchestrator.runtime.internals import has_values, pytree, slots_of, tensors_in, write_count
+from orchestrator.runtime.backend.torch_private import (
+    has_values,
+    pytree,
+    slots_of,
+    tensors_in,
+    write_count,
+)
 from orchestrator.runtime.parallel import collectives as c
 from orchestrator.runtime.parallel.collectives import Axis, both_ways
 from orchestrator.runtime.parallel.rules import P, match_rules

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.internals import is_view
+from orchestrator.runtime.backend.torch_private import is_view
 from orchestrator.runtime.parallel.hidden import change_input, hidden_of
 
 

@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.assembly import build_recipe
-from orchestrator.runtime.capture import inductor
-from orchestrator.runtime.capture.compile import compile_notes
-from orchestrator.runtime.capture.devices import graphs_for
-from orchestrator.runtime.capture.eager import EagerStep, needs_closure
+from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.capture.graphs.devices import graphs_for
+from orchestrator.runtime.capture.modes.compile import compile_notes
+from orchestrator.runtime.capture.modes.eager import EagerStep, needs_closure
 from orchestrator.runtime.capture.step import mean
-from orchestrator.runtime.capture.tail import ADVICE, LossScale, gradient_factor
-from orchestrator.runtime.capture.update import Update
+from orchestrator.runtime.capture.update.captured import Update
+from orchestrator.runtime.capture.update.static import ADVICE, LossScale, gradient_factor
+from orchestrator.runtime.model.assembly import build_recipe
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.weights import Piece, Weights
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import parametrize
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.internals import has_values
+from orchestrator.runtime.backend.torch_private import has_values
 from orchestrator.runtime.parallel import collectives as c
 from orchestrator.runtime.parallel.collectives import Axis, both_ways
 from orchestrator.runtime.parallel.hidden import change_input, change_output

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.capture.recipe import LOW_PRECISION
-from orchestrator.runtime.internals import local
+from orchestrator.runtime.backend.torch_private import local
+from orchestrator.runtime.model.recipe import LOW_PRECISION
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
 

@@ -1,0 +1,138 @@
+"""The agent's handles on a fork server and on the ranks that it forks."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+from orchestrator.core.errors import ClusterError
+from orchestrator.core.task import Launch
+from orchestrator.host.fingerprints import PACKAGE
+
+_MOST_LOG_BYTES = 2**20
+_START_SECONDS = 300
+# What torch's profiler prints whenever memory is measured.
+_OWN_NOISE = re.compile(
+    r"^(USDT:.* profiler_st|.*Memory block of unknown size|.*gpuGetDeviceCount failed).*\n",
+    re.MULTILINE,
+)
+
+
+class ForkServer:
+    def __init__(self, env: dict[str, str], preload: Sequence[str]) -> None:
+        self._control, theirs = socket.socketpair()
+        self._log = memory_file()
+        self._ready = False
+        inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        own = {
+            "OMP_NUM_THREADS": "1",
+            "MKL_NUM_THREADS": "1",
+            "PYTHONUNBUFFERED": "1",
+            # Asking the CUDA runtime whether it is available would spoil every later fork.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
+        if not PACKAGE.parent.name.endswith("-packages"):
+            paths = [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]
+            own["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        command = [sys.executable, "-P", "-m", "orchestrator.cluster.node.forkserver"]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), "orchestrator.runtime.rank", *preload],
+                cwd="/",  # the agent's own folder is Ray's, which may replace it
+                env=inherited | own | env,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        if self._ready:
+            return
+        self._control.settimeout(_START_SECONDS)
+        with contextlib.suppress(OSError):
+            self._ready = bool(self._control.recv(16))
+        if not self._ready:
+            self.close()
+            cause = "\n".join(_text(self._log).splitlines()[-3:]) or "it gave no reason"
+            raise ClusterError(f"{socket.gethostname()} cannot start a rank: {cause}")
+
+    def fork(self, descriptors: Sequence[int]) -> None:
+        socket.send_fds(self._control, [b"f"], descriptors)
+
+    def close(self) -> None:
+        """Ranks that are running go on: their keepers answer to the agent."""
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class RankProcess:
+    """One rank. It is readable, for `select`, once it and all its children have ended."""
+
+    def __init__(
+        self, server: ForkServer, launch: Launch, store: IO[bytes] | socket.socket | None
+    ) -> None:
+        self.rank = int(launch.env["RANK"])
+        self._lifeline, theirs = socket.socketpair()
+        self._report, self._stack = memory_file(), memory_file()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs, memory_file() as settings:
+            pickle.dump(launch, settings)
+            settings.seek(0)
+            files: list[Any] = [theirs, settings, self._report, self._log, self._stack, store]
+            server.fork([file.fileno() for file in files if file is not None])
+
+    def fileno(self) -> int:
+        return self._lifeline.fileno()
+
+    def exit_code(self) -> int | None:
+        """Negative for a signal; None if the keeper itself was killed. Read it once."""
+        with contextlib.suppress(OSError, ValueError):
+            return int(self._lifeline.recv(16))
+        return None
+
+    def report(self) -> dict[str, Any] | None:
+        self._report.seek(0)
+        with contextlib.suppress(ValueError):
+            return json.load(self._report)
+        return None
+
+    def log(self) -> str:
+        return _OWN_NOISE.sub("", _text(self._log))
+
+    def ask_for_stack(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.send(b"s")
+
+    def stack(self) -> str:
+        return _text(self._stack)
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        for file in (self._lifeline, self._report, self._stack, self._log):
+            file.close()
+
+
+def memory_file() -> IO[bytes]:
+    return open(os.memfd_create("orchestrator"), "w+b")
+
+
+def _text(file: IO[bytes]) -> str:
+    size = os.fstat(file.fileno()).st_size
+    tail = os.pread(file.fileno(), _MOST_LOG_BYTES, max(0, size - _MOST_LOG_BYTES))
+    return tail.decode(errors="replace")

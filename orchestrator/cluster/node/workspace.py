@@ -1,0 +1,70 @@
+"""What a rank's process starts with: its folder, its imports and torchrun's variables."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.core.spec import Spec
+from orchestrator.core.task import Launch, Task
+from orchestrator.host.fingerprints import is_users
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a gang that one node runs."""
+
+    task: Task
+    node_rank: int
+    ranks: range
+    gpus: list[str]
+    master: tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What the ranks of a whole sweep have in common."""
+
+    folder: str
+    import_paths: list[str]
+    preload: list[str]
+    # Defaults, for variables that neither the node nor the trial sets.
+    env: dict[str, str]
+
+    @classmethod
+    def here(cls, specs: Sequence[Spec], env: dict[str, str]) -> "Workspace":
+        preload = []
+        if any(spec.compiles for spec in specs):
+            preload.append("torch._inductor.compile_fx")
+        if any(
+            spec.workload["_target_"].startswith("orchestrator.workloads.hf.") for spec in specs
+        ):
+            preload += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
+        paths = [os.path.abspath(path) for path in sys.path if is_users(path)]
+        return cls(os.getcwd(), paths, preload, env)
+
+    def moved_to(self, folder: str) -> "Workspace":
+        """Paths outside the working folder mean nothing on another machine."""
+        inside = [
+            Path(path) for path in self.import_paths if Path(path).is_relative_to(self.folder)
+        ]
+        paths = [str(folder / path.relative_to(self.folder)) for path in inside]
+        return replace(self, folder=folder, import_paths=paths)
+
+    def launch(self, share: Share, rank: int, cores: list[int], env: dict[str, str]) -> Launch:
+        spec = share.task.spec
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": spec.world_size,
+            "LOCAL_RANK": rank - share.ranks.start,
+            "LOCAL_WORLD_SIZE": len(share.ranks),
+            "GROUP_RANK": share.node_rank,
+            "MASTER_ADDR": share.master[0],
+            "MASTER_PORT": share.master[1],
+            "CUDA_VISIBLE_DEVICES": ",".join(share.gpus),
+            "OMP_NUM_THREADS": spec.cpus_per_rank,
+            "MKL_NUM_THREADS": spec.cpus_per_rank,
+        }
+        env = env | spec.env | {name: str(value) for name, value in variables.items()}
+        return Launch(share.task, self.folder, self.import_paths, env, cores)

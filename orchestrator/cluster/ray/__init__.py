@@ -1,0 +1,1 @@
+"""Connecting to Ray, reserving gangs, and the agent on each node."""

@@ -1,0 +1,154 @@
+"""The cluster's nodes, and the agent on each."""
+
+import contextlib
+import threading
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.cluster.node.workspace import Workspace
+from orchestrator.cluster.ray import connection
+from orchestrator.cluster.ray.agent import Agent
+from orchestrator.cluster.ray.ledger import Ledger
+from orchestrator.cluster.ray.placement import Node
+from orchestrator.core.errors import ClusterError
+from orchestrator.host import shipping
+
+_START_SECONDS = 120.0
+ANSWER_SECONDS = 10.0
+# After this long unused an agent is ended, so that an autoscaler can take its node away.
+IDLE_SECONDS = 60.0
+_SUSPECT_SECONDS = 120.0
+_RemoteAgent: Any = ray.remote(Agent)
+
+
+class Fleet:
+    def __init__(self, workspace: Workspace) -> None:
+        self.ledger = Ledger()
+        self._workspace = workspace
+        self._agents: dict[str, Any] = {}
+        self._last_used: dict[str, float] = {}
+        # Nodes that lost a run: when, and whether they had gone silent.
+        self._suspects: dict[str, tuple[float, bool]] = {}
+        self._lock = threading.RLock()
+
+    def nodes(self) -> list[Node]:
+        """Living nodes that can run a rank. By id: several may share one address."""
+        return [
+            Node(
+                node["NodeID"],
+                node["NodeManagerAddress"],
+                has["CPU"],
+                has.get("GPU", 0.0),
+                node["Labels"],
+            )
+            for node in ray.nodes()
+            if node["Alive"] and (has := node["Resources"]).get("CPU")
+        ]
+
+    def candidates(self) -> list[list[Node]]:
+        """Where to try a gang, in order of preference."""
+        now, nodes = time.monotonic(), self.nodes()
+        silent = {
+            id_: was
+            for id_, (at, was) in dict(self._suspects).items()
+            if now < at + _SUSPECT_SECONDS
+        }
+        answering = [node for node in nodes if not silent.get(node.id)]
+        return [[node for node in nodes if node.id not in silent], answering]
+
+    def growth(self) -> list[Node]:
+        """All the nodes that an autoscaler may provide; none on a fixed cluster."""
+        return [Node("", "", cpus, gpus, None) for cpus, gpus in connection.autoscaler_nodes()]
+
+    def suspect(self, node_id: str, *, silent: bool) -> None:
+        self._suspects[node_id] = time.monotonic(), silent
+
+    def machines(self) -> list[dict[str, Any]]:
+        """Starts every node's agent, and describes each node."""
+        machines = []
+        for node, agent in [(node, self._create(node)) for node in self.nodes()]:
+            try:
+                machines.append(self._furnish(agent) | {"cpus": node.cpus, "gpus": node.gpus})
+            except RayError as error:
+                # Ray lists a node that has died until it has missed some heartbeats.
+                if any(living.id == node.id for living in self.nodes()):
+                    cause = str(error).strip().splitlines()[-1]
+                    raise ClusterError(
+                        f"the node at {node.address} cannot run orchestrator: {cause}"
+                    ) from error
+        return machines
+
+    def agent(self, node_id: str) -> Any:
+        """That node's agent; a new one if it has none or its last one died."""
+        with self._lock:
+            self._last_used[node_id] = time.monotonic()
+            agent = self._agents.get(node_id)
+        try:
+            with contextlib.suppress(RayActorError):
+                if agent is not None:
+                    self._furnish(agent, ANSWER_SECONDS)
+                    return agent
+            with self._lock:
+                if self._agents.get(node_id) is agent:  # no other gang has replaced it
+                    self._create(self._living(node_id))
+                agent = self._agents[node_id]
+                self._furnish(agent)
+            return agent
+        except RayError as error:
+            self.suspect(node_id, silent=isinstance(error, GetTimeoutError))
+            raise
+
+    def retire_idle(self) -> None:
+        if len(self._agents) < 2 or not self._lock.acquire(blocking=False):
+            return
+        try:
+            now = time.monotonic()
+            self._last_used |= dict.fromkeys(self.ledger.busy_nodes(), now)
+            self._end([id_ for id_ in self._agents if now > self._last_used[id_] + IDLE_SECONDS])
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self._end(list(self._agents))
+
+    def _end(self, node_ids: list[str]) -> None:
+        if agents := [self._agents.pop(node_id) for node_id in node_ids]:
+            ray.wait([agent.close.remote() for agent in agents], num_returns=len(agents), timeout=5)
+        for agent in agents:
+            ray.kill(agent)
+
+    def _living(self, node_id: str) -> Node:
+        for node in self.nodes():
+            if node.id == node_id:
+                return node
+        raise RayError(f"node {node_id[:8]} has left the cluster")
+
+    def _create(self, node: Node) -> Any:
+        self._last_used[node.id] = time.monotonic()
+        self._agents[node.id] = _RemoteAgent.options(
+            num_cpus=0,
+            # A thread for each run that fits, and as many again to abort them.
+            max_concurrency=2 * int(node.cpus) + 4,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
+        ).remote(self._workspace, node)
+        return self._agents[node.id]
+
+    def _furnish(self, agent: Any, seconds: float = _START_SECONDS) -> dict[str, Any]:
+        """Sends the working folder if the node does not see the driver's."""
+        machine, has_folder = ray.get(agent.describe.remote(), timeout=seconds)
+        if not has_folder:
+            # A file that appears between the two looks makes the same folder seem another.
+            marks = (shipping.identity(Path(self._workspace.folder)) for _ in range(5))
+            if not any(ray.get(agent.use_folder_if_same.remote(m), timeout=seconds) for m in marks):
+                ray.get(agent.unpack_folder.remote(self._archive), timeout=_START_SECONDS)
+        return machine
+
+    @cached_property
+    def _archive(self) -> Any:
+        return ray.put(shipping.pack(Path(self._workspace.folder)))

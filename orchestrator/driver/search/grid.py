@@ -1,0 +1,53 @@
+"""A sweep: every point of a grid that is not already stored."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from orchestrator.core.spec import Point, Spec
+from orchestrator.core.task import Task
+from orchestrator.core.trial import Trial
+from orchestrator.driver.campaign import Campaign
+from orchestrator.driver.scheduler import Request, Script
+from orchestrator.driver.search.remeasure import hold_finals
+from orchestrator.driver.trial import timing
+from orchestrator.driver.trial.lifecycle import conduct, eager_twin
+
+# Trials whose repeats take turns. Stopping a sweep loses the runs of at most about this many.
+_COHORT = 8
+
+
+def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
+    by_id = {point.spec.id: point for point in map(campaign.settle, points)}
+    to_run = {id_: point for id_, point in by_id.items() if not campaign.resume(point.spec)}
+    campaign.observer.begin(list(by_id.values()), len(by_id) - len(to_run))
+    twins = {twin.id for point in to_run.values() if (twin := eager_twin(point.spec))}
+
+    def script(point: Point) -> Script[None]:
+        trial = yield from conduct(point, shared=point.spec.id in twins)
+        twin = eager_twin(point.spec)
+        if twin and trial.status == "ok":
+            if (eager := campaign.trials.get(twin.id)) is None:
+                # All its runs if the sweep makes them anyway; else one is enough.
+                yield from _payback(trial, twin, twin.measure.repeats if twin.id in to_run else 1)
+            elif not eager.runs:
+                _no_payback(trial, eager.status)
+        campaign.record(point.spec, trial)
+
+    campaign.run(map(script, to_run.values()), _COHORT)
+    hold_finals(campaign)
+
+
+def _payback(trial: Trial, twin: Spec, repeats: int) -> Script[None]:
+    times = []
+    for repeat in range(repeats):
+        outcome = yield Request(Task("measure", twin, repeat), keep=True)
+        if outcome.failure:
+            _no_payback(trial, outcome.failure.status)
+            return
+        times.append(timing.run_of(outcome)["step_time_s"])
+    timing.add_payback(trial, median(times))
+
+
+def _no_payback(trial: Trial, status: str) -> None:
+    trial.metrics["payback_steps"] = None
+    trial.notes.append(f"no payback figure: the eager run ended as {status}")

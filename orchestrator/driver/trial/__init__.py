@@ -1,0 +1,1 @@
+"""One trial: its runs, its verdict, and the row that they make."""

@@ -1,0 +1,1 @@
+"""This machine and its files. Imports neither torch nor Ray."""

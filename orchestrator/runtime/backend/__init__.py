@@ -1,0 +1,1 @@
+"""What we need of torch: devices, process groups, the compiler and private calls."""

@@ -1,0 +1,218 @@
+"""Dynamo and Inductor. Every use of their private modules is in this file."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.utils import counters
+
+from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.spec import digest
+from orchestrator.host.fingerprints import fingerprint
+from orchestrator.host.machine import cache_folder, cpu_name
+from orchestrator.runtime.backend import convolutions, rewrites
+
+_ATEN = torch.ops.aten
+# Inductor's CPU code for pooling works out its indices one at a time.
+_FASTER_IN_ATEN = (
+    _ATEN.max_pool2d_with_indices.default,
+    _ATEN.max_pool2d_with_indices_backward.default,
+)
+_ON_CPU = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
+
+
+def configure_rank(threads: int) -> None:
+    """Process-wide, so for ranks only and not for `capture_step`."""
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing torch fills this variable with a default under /tmp, which does not last.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+    config.compile_threads = threads
+    # Otherwise Dynamo falls back to eager in silence after a few recompilations.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch._dynamo.config.recompile_limit = 64  # blocks of one class count together
+    _remember_instruction_sets()
+
+
+def _remember_instruction_sets() -> None:
+    """Inductor tries out each vector instruction set in every process: most of a warm start."""
+    from torch._inductor.cpu_vec_isa import VecISA
+
+    check = VecISA.check_build
+    compiler = os.stat(shutil.which(_compiler()) or os.devnull)
+    toolchain = [cpu_name(), str(torch.__version__), compiler.st_size, compiler.st_mtime_ns]
+
+    def remembered(isa: VecISA, code: str) -> bool:
+        passed = cache_folder() / "isa" / digest([*toolchain, isa.build_arch_flags(), code])
+        if not passed.exists() and check(isa, code):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+        return passed.exists()
+
+    VecISA.check_build = remembered  # type: ignore[method-assign, assignment]
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX", "g++")
+
+
+def draw_random_numbers_as_eager() -> None:
+    from torch._inductor import config
+
+    config.fallback_random = True
+
+
+def true_to_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would draw NumPy's random numbers from torch's generator, and miss a later hook."""
+    return torch._dynamo.config.patch(trace_numpy=False, skip_nnmodule_hook_guards=False)(compiled)
+
+
+def require_compiler(mode: str) -> None:
+    compiler = _compiler()
+    if shutil.which(compiler) is None:
+        raise OrchestratorError(
+            f"capture={mode} needs a C++ compiler, and '{compiler}' was not found. Install g++ "
+            "or set CXX; capture=graph and capture=harvest need none"
+        )
+
+
+def compile_library(source: str) -> Any:
+    """C++ as a ctypes library, built for this processor and kept in Inductor's cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
+
+
+class Shapes:
+    """Makes a graph's example inputs, whose sizes may be symbols."""
+
+    def __init__(self, device: torch.device) -> None:
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.device, self.environment = device, ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.environment)
+        self.symbols: list[Any] = []
+
+    def symbol(self, value: int) -> Any:
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = LocalSource(f"number_{len(self.symbols)}")
+        symbol = self.environment.create_symbol(
+            value, source, DimDynamic.DYNAMIC, positive=True if value >= 0 else None
+        )
+        self.symbols.append(self.environment.create_symintnode(symbol, hint=value, source=source))
+        return self.symbols[-1]
+
+    def tensor(self, like: torch.Tensor, sizes: Any = None, order: Any = None) -> torch.Tensor:
+        """Dense with these sizes in this order of dimensions, or else just as `like` is."""
+        options: Any = {"dtype": like.dtype, "device": self.device if like.is_meta else like.device}
+        if sizes is not None:
+            with self.mode:
+                return torch.empty_permuted(sizes, list(order), **options)
+        elements = like.untyped_storage().nbytes() // like.element_size()
+        with self.mode:
+            whole = torch.empty(elements, **options)
+            return whole.as_strided(like.shape, like.stride(), like.storage_offset()).detach()
+
+
+@dataclass
+class Compiled:
+    run: Callable[..., Any]
+    # Whether the code is right for these values of the symbols.
+    admits: Callable[[Sequence[int]], bool]
+
+
+class _Unwrapping:
+    """Calls the generated code itself, if the first call shows that its wrappers change nothing.
+
+    They take a tenth of a small model's step.
+    """
+
+    def __init__(self, wrapped: Callable[..., Any]) -> None:
+        self._wrapped = wrapped
+        self._call: Callable[[list[Any]], Any] = self._first_call
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._call(list(inputs))
+
+    def _first_call(self, inputs: list[Any]) -> Any:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        seen: list[Any] = []
+        call = CompiledFxGraph.__call__
+
+        def watched(graph: CompiledFxGraph, given: Any) -> Any:
+            arguments, results = list(given), call(graph, given)
+            seen.append((graph.current_callable, list(map(id, [*arguments, *results])), results))
+            return results
+
+        with mock.patch.object(CompiledFxGraph, "__call__", watched):
+            outputs = self._wrapped(*inputs)
+        self._call = lambda inputs: self._wrapped(*inputs)
+        if len(seen) == 1 and seen[0][1] == list(map(id, [*inputs, *outputs])):
+            self._call = seen[0][0]
+        return outputs
+
+
+def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) -> Compiled:
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import lowering, standalone_compile
+    from torch._inductor.decomposition import decompositions
+    from torch._inductor.inductor_prims import force_stride_order
+
+    rewrites.hide_grouped_products(graph)
+    free, options = rewrites.free_the_layouts(graph), {}
+    with torch.no_grad(), mock.patch.dict(decompositions), mock.patch.dict(lowering.lowerings):
+        # On a GPU the launches are replayed from a CUDA graph, so the wrapper's speed is no matter.
+        if shapes.device.type == "cpu":
+            options = {"config_patches": _ON_CPU}
+            rewrites.compute_small_values_once(graph, force_stride_order)
+            decompositions.update(convolutions.DECOMPOSITIONS if free else {})
+            for op in _FASTER_IN_ATEN:
+                decompositions.pop(op, None)
+                lowering.lowerings[op] = lowering.fallback_handler(op, False)
+        module = torch.fx.GraphModule({}, graph)
+        # The cache's key leaves decompositions out.
+        tag = torch.compiler.config.cache_key_tag + fingerprint(Path(convolutions.__file__))
+        with (
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+            tracing(TracingContext(shapes.mode)),
+            torch.autocast(shapes.device.type, enabled=False),
+        ):
+            run: Callable[..., Any] = standalone_compile(
+                module, list(inputs), dynamic_shapes="from_tracing_context", options=options
+            )
+    if shapes.device.type == "cpu":
+        run = _Unwrapping(run)
+    conditions = shapes.environment.produce_guards_expression(shapes.symbols, ignore_static=False)
+    evaluate = shapes.environment.evaluate_guards_expression
+    return Compiled(run, lambda values: not conditions or evaluate(conditions, values))
+
+
+def graphs_compiled() -> int:
+    return counters["stats"]["unique_graphs"]
+
+
+def graphs_given() -> int:
+    """To Inductor, by anyone, whether it had them in its cache or not."""
+    return sum(counters["inductor"][f"fxgraph_cache_{end}"] for end in ("hit", "miss", "bypass"))
+
+
+def graph_breaks() -> int:
+    return sum(counters["graph_break"].values())
+
+
+def cache_state() -> str:
+    """`warm` if every graph of this process came from the cache."""
+    seen = counters["inductor"]
+    missed = seen["fxgraph_cache_miss"] or seen["fxgraph_cache_bypass"]
+    return "warm" if seen["fxgraph_cache_hit"] and not missed else "cold"

@@ -1,0 +1,208 @@
+"""The private parts of eager torch that we use. Inductor's are in inductor.py."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, cast
+from unittest import mock
+
+import torch
+from torch._C._dynamo.guards import dict_version
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_version", "pytree"]
+
+# What every module has, which is no state of the user's.
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
+# What torch itself notes on an optimizer as it steps.
+OPTIMIZER_FLAGS = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+# Each gives a tensor's hooks by their number, or None.
+GRADIENT_HOOKS = attrgetter("_backward_hooks")
+ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_pytree_node(value: Any) -> bool:
+    return pytree._get_node_type(value) in pytree.SUPPORTED_NODES
+
+
+def name_of(op: OpOverload) -> str:
+    """Such as `aten::addmm`, for every overload."""
+    return op._schema.name
+
+
+def returns_an_alias(op: OpOverload) -> bool:
+    """As a view does, and an operator that works in place."""
+    return op._schema.is_mutable or op.is_view
+
+
+def arguments_by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    declared = op._schema.arguments
+    defaults = {item.name: item.default_value for item in declared}
+    return defaults | dict(zip((item.name for item in declared), args, strict=False)) | kwargs
+
+
+def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an operator changes in place: tensors, or the nodes of a graph."""
+    # The batch-norm kernels update their running statistics without declaring it.
+    undeclared = "batch_norm" in name_of(op) and "backward" not in name_of(op)
+    if not (op._schema.is_mutable or undeclared):
+        return
+    given = arguments_by_name(op, args, kwargs)
+    for item in op._schema.arguments:
+        declared = item.alias_info is not None and item.alias_info.is_write
+        if declared or (undeclared and item.name.startswith("running_")):
+            yield from (leaf for leaf in pytree.tree_leaves(given[item.name]) if leaf is not None)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn if `step` was never called, and a replay does not call it."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, besides: Any) -> bool:
+    """Whether `optimizer.step` runs any code but its class's, a scheduler's and `besides`."""
+    if (patch := vars(optimizer).get("step")) and (
+        not hasattr(patch, "_wrapped_by_lr_sched") or patch.__wrapped__ is not type(optimizer).step
+    ):
+        return True
+    return bool(
+        # A wrapper around another optimizer may have no such tables.
+        getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_step_post_hooks", None)
+        or _global_optimizer_post_hooks
+        or any(hook is not besides for hook in _global_optimizer_pre_hooks.values())
+    )
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Its own parameters, buffers and children, and the hooks that run in a step."""
+    return [vars(module)[name] for name in _MODULE_TABLES]
+
+
+def hooks_registered() -> int:
+    """Grows with each hook that is registered anywhere: on a module, a tensor or an optimizer."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def global_module_hooks() -> list[dict[Any, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
+
+
+def running_backward_node() -> Any:
+    """The autograd node that this thread is executing, or None."""
+    return torch._C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread creates."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def when_gradients_are_computed(loss: torch.Tensor, callback: Callable[[], None]) -> None:
+    """Calls back at the end of backward, before DDP or FSDP waits for its collectives."""
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+
+
+@contextmanager
+def fake_tensors() -> Iterator[Any]:
+    """A mode in which tensors have shapes and devices but no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    def take_over(parameter: torch.Tensor, converted: torch.Tensor) -> None:
+        parameter.data = converted.data
+
+    # `Module.to` swaps fake parameters, which the mode's own weak references forbid.
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True) as mode,
+        mock.patch("torch.utils.swap_tensors", take_over),
+    ):
+        yield mode
+
+
+def real_tensors() -> Any:
+    """Suspends `fake_tensors` and every other dispatch mode."""
+    return _disable_current_modes()
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().device.type != "meta"
+
+
+def join_fake_group(rank: int, world_size: int) -> None:
+    """Makes this process one rank of a group whose collectives do nothing."""
+    import torch.distributed._tools.fake_collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group(
+        "fake", rank=rank, world_size=world_size, store=FakeStore()
+    )
+
+
+def group_size(arguments: dict[str, Any]) -> int:
+    """Of a collective operator's process group."""
+    c10d = torch.distributed.distributed_c10d
+    group = arguments["process_group" if "process_group" in arguments else "group_name"]
+    if isinstance(group, torch.ScriptObject):
+        group = c10d.ProcessGroup.unbox(group)
+    return (
+        c10d._resolve_process_group(cast(Any, group)) if isinstance(group, str) else group
+    ).size()
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own shard, with no autograd or dispatch; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def slots_of(model: torch.nn.Module) -> list[tuple[str, dict[str, Any], str]]:
+    """Each parameter's and buffer's path, with the dict and the key that hold it."""
+    return [
+        (f"{path}.{key}" if path else key, table, key)
+        for path, module in model.named_modules()
+        for table in (module._parameters, module._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+
+
+def move_own_tensors(module: torch.nn.Module, device: torch.device) -> None:
+    if device.type != "cpu":
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def inputs_needing_gradients(count: int) -> list[bool]:
+    """Of the running backward node; outside autograd, `count` inputs that all need one."""
+    node = running_backward_node()
+    return [edge is not None for edge, _ in node.next_functions] if node else [True] * count
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def allocations(profile: torch.autograd.profiler.profile) -> list[int]:
+    """Bytes taken (positive) and freed (negative) on the CPU, in order."""
+    events: list[Any] = profile.kineto_results.events()  # type: ignore[union-attr]
+    memory = [event for event in events if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(memory, key=lambda event: event.start_ns())]

@@ -1,0 +1,1 @@
+"""Turning recordings into graphs, and replaying them."""

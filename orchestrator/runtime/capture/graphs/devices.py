@@ -1,0 +1,182 @@
+"""The device interface: make a recording runnable, and capture what is runnable as one graph."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.runtime.backend.failures import is_out_of_memory
+from orchestrator.runtime.backend.trees import Tree
+from orchestrator.runtime.capture.graphs import masks
+from orchestrator.runtime.capture.graphs.programs import MOST_COMPILATIONS, Programs
+from orchestrator.runtime.capture.graphs.tracing import Traced, trace
+from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.capture.recording.recorder import record
+from orchestrator.runtime.capture.recording.recording import Fixed, Recording, difference
+from orchestrator.runtime.capture.recording.undo import Undo, leaving_no_trace
+
+Function = Callable[[], Any]
+_CUDA_WARMUP_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Part:
+    """A function of fixed memory. A collective is neither recorded nor rehearsed."""
+
+    function: Function
+    collective: bool = False
+
+
+class Graphs:
+    """The CPU's: a traced ATen graph for each part, with collectives run between them."""
+
+    def __init__(self, device: torch.device, mode: str, *, compiled: bool) -> None:
+        self.device, self.mode, self.compiled = device, mode, compiled
+        self.programs = Programs(device)
+        self.notes: list[str] = []
+
+    def capture(self, recording: Recording, function: Function) -> Function:
+        """The replay of `function`'s recording. It returns what `trace` says.
+
+        Nothing is changed until it is called. A replay may overwrite the last one's result.
+        """
+        run = self._runnable(recording, function, self.compiled)
+        if torch.is_autocast_enabled(self.device.type):  # the recording has its casts already
+            run = torch.autocast(self.device.type, enabled=False)(run)
+        return self._freeze(run, run, recording.written)
+
+    def capture_parts(self, parts: Sequence[Part], *, compiled: bool) -> Function:
+        """The replay of all parts in turn, for their effects."""
+        whole, rehearsed, written = [], [], []
+        with leaving_no_trace(self.device) as undo:
+            for part in parts:
+                if part.collective:
+                    whole.append(part.function)
+                    continue
+                recording = self._repeatable(part.function, undo)
+                # Muon's products gain nothing, and it magnifies what compiling rounds otherwise.
+                multiplies = any(call.op is torch.ops.aten.mm.default for call in recording.calls)
+                whole.append(self._runnable(recording, part.function, compiled and not multiplies))
+                rehearsed.append(whole[-1])
+                written += recording.written
+        return self._freeze(in_sequence(whole), in_sequence(rehearsed), written)
+
+    def refuse(self, hazard: Hazard, advice: str) -> InvalidTrial:
+        return InvalidTrial(f"capture={self.mode} cannot replay this step: {hazard}. {advice}")
+
+    def note(self, text: str) -> None:
+        """For the row of a sweep, and as a warning for a user's own loop. Once each."""
+        if (text := f"capture={self.mode} {text}") not in self.notes:
+            self.notes.append(text)
+            warnings.warn(text, stacklevel=2)
+
+    def _repeatable(self, function: Function, undo: Undo) -> Recording:
+        first, second = (record(function, undo, self.device) for _ in range(2))
+        # The first run may have filled a cache.
+        hazard = difference(first, second) and difference(
+            second, record(function, undo, self.device)
+        )
+        if hazard:
+            raise hazard
+        return second
+
+    def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
+        traced = trace(recording, self.device, to_compile=compiled)
+        if compiled:
+            if program := self._compile(traced.graph):
+                run, numbers = program
+                bound = partial(run, *numbers, *traced.inputs)
+                if not traced.draws or self.device.type != "cpu":
+                    return _after_drawing(bound, traced)
+                draw = masks.drawing(traced.draws)
+                return lambda: bound(*draw())
+            self.note(f"has compiled {MOST_COMPILATIONS} graphs, and replays the rest uncompiled")
+        return uncompiled(traced)
+
+    def _compile(self, graph: fx.Graph) -> tuple[Callable[..., Any], list[Any]] | None:
+        try:
+            return self.programs.compiled(graph)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = traceback.format_exception_only(error)[0].splitlines()[0]
+            raise OrchestratorError(
+                f"capture={self.mode}: Inductor cannot compile this step ({cause}). capture=graph "
+                "and capture=harvest do without it"
+            ) from error
+
+    def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
+        return whole
+
+
+class CudaGraphs(Graphs):
+    """One `torch.cuda.CUDAGraph` for all the parts, NCCL's kernels included."""
+
+    def __init__(self, device: torch.device, mode: str, *, compiled: bool) -> None:
+        super().__init__(device, mode, compiled=compiled)
+        self._stream = torch.cuda.Stream(device)
+        # Safe to share: graphs never run at once, and results are copied out after each replay.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
+        if recording.unseen_kernel and not (compiled or recording.guards):
+            # The Python function itself is captured, so kernels that are not operators are too.
+            kind = self.device.type
+            casts = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+            return torch.autocast(kind, *casts)(lambda: Tree(function()).tensors)
+        return super()._runnable(recording, function, compiled)
+
+    def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
+        # Libraries make their handles and workspaces on first use, which a capture cannot do.
+        with leaving_no_trace(self.device, written):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                for _ in range(_CUDA_WARMUP_RUNS):
+                    rehearsal()
+            torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # thread_local: NCCL's watchdog and a loader's pinning thread may call CUDA meanwhile.
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
+                result = whole()
+        except RuntimeError as error:
+            first = error.__context__ or error  # ending a broken capture raises again
+            if is_out_of_memory(first):
+                raise first from None
+            hazard = Hazard(f"CUDA refused it ({str(first).splitlines()[0]})")
+            raise self.refuse(hazard, "capture=compile would work") from error
+
+        def replay(keep_alive: Function = whole) -> Any:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:
+    return (CudaGraphs if device.type == "cuda" else Graphs)(device, mode, compiled=compiled)
+
+
+def uncompiled(traced: Traced) -> Function:
+    return _after_drawing(partial(fx.GraphModule({}, traced.graph).forward, *traced.inputs), traced)
+
+
+def _after_drawing(run: Callable[..., Sequence[Tensor]], traced: Traced) -> Function:
+    draws = traced.draws
+    return (lambda: run(*[draw() for draw in draws])) if draws else run
+
+
+def in_sequence(functions: Sequence[Function]) -> Function:
+    def run() -> None:
+        for function in functions:
+            function()
+
+    return run if len(functions) > 1 else functions[0]

@@ -1,0 +1,284 @@
+"""capture=graph and capture=fused: the whole step, recorded and replayed.
+
+A micro-batch's forward and backward are one graph and the tail is another. Guards and hooks come
+between them, and one tail serves every shape of batch and any number of micro-batches.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.backend.torch_private import ACCUMULATION_HOOKS, hooks_registered
+from orchestrator.runtime.backend.trees import Tree
+from orchestrator.runtime.capture.graphs.devices import graphs_for
+from orchestrator.runtime.capture.graphs.replays import Replays, Writes
+from orchestrator.runtime.capture.modes.advice import advice_for
+from orchestrator.runtime.capture.modes.ddp import (
+    check_same_parameters,
+    start_from_the_same_weights,
+)
+from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.capture.recording.recording import Recording
+from orchestrator.runtime.capture.step import Step, mean
+from orchestrator.runtime.capture.update.captured import Update
+from orchestrator.runtime.capture.update.static import Tail
+from orchestrator.runtime.flops.counter import is_counting
+from orchestrator.runtime.model.recipe import Recipe
+
+
+class _ReplayedStep(Step):
+    steps_to_settle = 2
+    records_each_shape = True
+
+    def __init__(self, recipe: Recipe, mode: str) -> None:
+        super().__init__(recipe)
+        if mode == "fused":
+            inductor.require_compiler(mode)
+        recipe.check_sized(mode)
+        self._graphs = graphs_for(recipe.device, mode, compiled=mode == "fused")
+        # Weights that the optimizer trains outside the model.
+        self._outside: list[Tensor] = []
+        roots = {"model": recipe.model, "loss": recipe.loss, "weights": self._outside}
+        self._replays = Replays(self._graphs, roots)
+
+    @property
+    def captures(self) -> int:
+        return self._replays.captures
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0
+
+    def zero_grad(self) -> None:
+        """The gradients' buffers are part of the graph."""
+
+    def notes(self) -> list[str]:
+        return list(self._graphs.notes)
+
+    def pause_checks(self) -> None:
+        self._replays.checks = False
+
+    def resume_checks(self) -> None:
+        self._replays.checks = True
+        self._replays.doubt()
+
+    def _forward(self, batch: Any) -> Any:
+        # Autocast's cache would keep casts of old weights alive in the graph.
+        return self.recipe.forward(self.recipe.model, batch, cache_casts=False)
+
+    def _refusal(self, hazard: Hazard, batch: Any) -> InvalidTrial:
+        return self._graphs.refuse(hazard, advice_for(self.recipe, batch))
+
+    def _infer(self, batch: Any) -> Any:
+        if is_counting():
+            return self._forward(batch)
+        self._replays.follow()
+        try:
+            form, tensors = self._replays.run(self._forward, Tree(batch))
+        except Hazard as hazard:
+            raise self._refusal(hazard, batch) from None
+        return form.rebuilt([tensor.clone() for tensor in tensors])
+
+    def _train(self, batches: Sequence[Any]) -> Tensor:
+        raise TypeError("this step has no optimizer")
+
+
+class _Reach(NamedTuple):
+    """Where a backward pass arrives."""
+
+    # Positions among the optimizer's trained parameters.
+    trained: tuple[int, ...]
+    # Positions among the other leaves, and among the batch's tensors. Their gradients are returned.
+    others: tuple[int, ...]
+    batch: tuple[int, ...]
+
+
+class GraphStep(_ReplayedStep):
+    def __init__(self, recipe: Recipe, mode: str) -> None:
+        super().__init__(recipe, mode)
+        start_from_the_same_weights(recipe, model_too=True)
+        reduce = None if recipe.group is None else self._all_reduce
+        self._update = Update(recipe, self._graphs, self.grad_norm, reduce)
+        self._trained: list[Tensor] = []
+        # Leaves that this optimizer does not train, such as a GAN's other network.
+        self._others: dict[Tensor, int] = {}
+        self._hooked, self._hooks_seen = False, 0
+        self._agreed: list[Tensor] | None = None
+
+    @property
+    def captures(self) -> int:
+        # The first tail is made along with the first graph.
+        return super().captures + max(0, self._update.captures - 1)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._update.scale.value) if self._update.scale else 1.0
+
+    def _train(self, batches: Sequence[Any]) -> Tensor:
+        self._begin("replay")
+        update, count = self._update, len(batches)
+        if update.begin_step(weights_may_have_changed=self._replays.follow()):
+            self._replays.clear()
+        if update.tail is None:
+            self._trained, own = self.recipe.trained(), set(self.recipe.model.parameters())
+            self._outside[:] = [weight for weight in self.recipe.held() if weight not in own]
+        if self._hooked or update.tail is None or self._hooks_seen != hooks_registered():
+            self._hooks_seen = hooks_registered()
+            self._hooked = any(map(ACCUMULATION_HOOKS, self._trained))
+        if self._hooked and update.tail is not None:
+            update.tail.attach()
+        losses, reached = [], set[int]()
+        with torch.no_grad():
+            if count > 1 and update.tail is not None:
+                update.tail.zero()
+            for position, batch in enumerate(batches):
+                self._begin_micro_batch(position)
+                loss, reach = self._micro_batch(batch, count)
+                losses.append(loss)
+                reached.update(reach.trained)
+                if self._hooked:
+                    reached -= self._run_hooks(reach)
+            if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
+                torch._foreach_div_(cast(Tail, update.tail).gradients, self.recipe.replicas)
+            update.finish_step(self._unreached(reached))
+        return mean(losses)
+
+    def _micro_batch(self, batch: Any, count: int) -> tuple[Tensor, _Reach]:
+        tree = Tree(batch)
+        shares = count * (1 if self._hooked else self.recipe.replicas)
+        backward = partial(self._backward, shares, count > 1)
+        if is_counting():
+            loss, gradients, reach = backward(batch)
+        else:
+            try:
+                writes = Writes(self._outboxes, self._adopt, adds=count > 1)
+                form, (loss, *gradients) = self._replays.run(backward, tree, shares, writes)
+            except Hazard as hazard:
+                raise self._refusal(hazard, batch) from None
+            reach = form.values[-1]
+        if gradients:
+            self._hand_over(reach, gradients, tree)
+        return loss.clone(), reach
+
+    def _backward(self, shares: int, add: bool, batch: Any) -> tuple[Tensor, list[Tensor], _Reach]:
+        # Before the loss runs, since it may ask for a gradient of the batch for its own use.
+        given = {t: place for place, t in enumerate(Tree(batch).tensors) if t.requires_grad}
+        trained = {parameter: position for position, parameter in enumerate(self._trained)}
+        with torch.enable_grad():
+            loss = scaled = self._forward(batch)
+            if shares > 1:
+                scaled = scaled / shares
+            if self._update.scale is not None:
+                scaled = scaled * self._update.scale.value
+            others = [p for p in _leaves(scaled) if p not in trained and self._outlives_the_step(p)]
+            found = self._gradients(scaled, [*trained, *others, *given])
+        own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
+        tail = self._update.tail
+        fits = tail is not None and own.keys() <= set(tail.parameters)
+        if not fits and is_counting():  # no recording will be adopted
+            tail, fits = self._update.hold(own), True
+            self._replays.clear()
+        if tail is not None and fits:
+            tail.receive(own, add=add)
+        reach = _Reach(
+            tuple(trained[parameter] for parameter in own),
+            tuple(self._others.setdefault(p, len(self._others)) for p in others if p in found),
+            tuple(given[tensor] for tensor in given if tensor in found),
+        )
+        return loss.detach(), list(found.values()), reach
+
+    def _gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[Tensor, Tensor]:
+        try:
+            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):
+                raise
+            raise InvalidTrial(
+                f"capture={self._graphs.mode} needs checkpoint(..., use_reentrant=False)"
+            ) from None
+        return {leaf: g for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
+
+    def _outlives_the_step(self, leaf: Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) or self._replays.changes.watch.has(leaf)
+
+    def _outboxes(self) -> list[Tensor]:
+        return self._update.tail.outboxes if self._update.tail else []
+
+    def _adopt(self, recording: Recording) -> bool:
+        """Makes room in the tail for the gradients that this recording computes."""
+        reached = [self._trained[position] for position in recording.result.values[-1].trained]
+        tail = self._update.tail
+        if tail is not None and set(reached) == set(tail.parameters):
+            return True
+        if tail is not None:
+            self._check_may_vary(recording)
+            if set(reached) <= set(tail.parameters):
+                return True
+        elif self._agreed is None or set(self._agreed) != set(self._trained):
+            check_same_parameters(self.recipe, recording.result.values[-1].trained)
+            self._agreed = self._trained
+        self._update.hold(reached)
+        return False
+
+    def _check_may_vary(self, recording: Recording) -> None:
+        cause = "which parameters get a gradient"
+        for guard in (guard for guard in recording.guards if guard.by_chance):
+            raise Hazard(f"a random draw decides {cause}", guard.place)
+        if self.recipe.group is not None:
+            place = recording.guards[-1].place if recording.guards else ()
+            raise Hazard(f"{cause} varies, so the ranks would not average the same ones", place)
+
+    def _hand_over(self, reach: _Reach, gradients: Sequence[Tensor], batch: Tree) -> None:
+        """As `backward` would, for another optimizer or for what computed the batch."""
+        others = list(self._others)
+        for position, gradient in zip(reach.others, gradients, strict=False):
+            leaf = others[position]
+            if leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(gradient)
+            else:
+                leaf.grad.add_(gradient)
+            for hook in (ACCUMULATION_HOOKS(leaf) or {}).values():
+                hook(leaf)
+        if reach.batch:
+            inputs = [batch.tensors[position] for position in reach.batch]
+            torch.autograd.backward(inputs, [g.clone() for g in gradients[len(reach.others) :]])
+
+    def _run_hooks(self, reach: _Reach) -> set[int]:
+        """Returns the positions of the parameters whose gradient a hook took away."""
+        for position in reversed(reach.trained):
+            parameter = self._trained[position]
+            for hook in list((ACCUMULATION_HOOKS(parameter) or {}).values()):
+                hook(parameter)
+        cleared = set(cast(Tail, self._update.tail).take_back_gradients())
+        return {position for position in reach.trained if self._trained[position] in cleared}
+
+    def _unreached(self, reached: set[int]) -> set[Tensor]:
+        held = cast(Tail, self._update.tail).parameters
+        if len(reached) == len(held):
+            return set()
+        return set(held) - {self._trained[position] for position in reached}
+
+    def _all_reduce(self) -> None:
+        self._begin("communication")
+        cast(Tail, self._update.tail).all_reduce()
+        self._begin("optimizer")
+
+
+def replayed_step(recipe: Recipe, mode: str) -> Step:
+    return (_ReplayedStep if recipe.optimizer is None else GraphStep)(recipe, mode)
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    nodes = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]  # type: ignore[attr-defined]

@@ -1,0 +1,93 @@
+"""capture=harvest: forward and backward as they are, then a replay of the short kernels after them.
+
+capture=compile_harvest also compiles both, and the tail.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.backend.torch_private import write_count
+from orchestrator.runtime.capture.graphs.devices import graphs_for
+from orchestrator.runtime.capture.modes.compile import compile_notes, compiled_loss
+from orchestrator.runtime.capture.modes.eager import EagerStep
+from orchestrator.runtime.capture.update.captured import Update
+from orchestrator.runtime.capture.update.static import Tail
+from orchestrator.runtime.model.recipe import Recipe
+
+
+class HarvestedStep(EagerStep):
+    steps_to_settle = 2
+
+    def __init__(self, recipe: Recipe, mode: str) -> None:
+        self._compiles = mode == "compile_harvest"
+        recipe.check_sized(mode)
+        self._graphs = graphs_for(recipe.device, mode, compiled=self._compiles)
+        loss = compiled_loss(recipe, mode) if self._compiles else None
+        super().__init__(recipe, loss=loss, own_gradients=True)
+        self._update = Update(recipe, self._graphs, self.grad_norm)
+        self._unused: list[Tensor] = []
+
+    @property
+    def captures(self) -> int:
+        return self._update.captures + (inductor.graphs_compiled() if self._compiles else 0)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._update.scale.value) if self._update.scale else 1.0
+
+    def zero_grad(self) -> None:
+        if self._update.tail is not None:
+            self._update.tail.zero()
+
+    def notes(self) -> list[str]:
+        return self._graphs.notes + (compile_notes() if self._compiles else [])
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return loss * self._update.scale.value if self._update.scale else loss
+
+    def _train(self, batches: Sequence[Any]) -> Tensor:
+        self._begin("optimizer")
+        self._update.begin_step()
+        if (tail := self._update.tail) is None:
+            trained = self.recipe.trained()
+            super().zero_grad()
+            loss, unreached = self._backward(batches), []
+            self._adopt_gradients(trained)
+        else:
+            tail.attach()
+            tail.zero()
+            writes = list(map(write_count, tail.gradients))
+            loss = self._backward(batches)
+            unreached = self._follow_gradients(tail, writes)
+        self._update.finish_step(unreached)
+        return loss
+
+    def _adopt_gradients(self, candidates: list[Tensor]) -> None:
+        """From here on, backward adds into the tail's buffers."""
+        found = {p: p.grad for p in candidates if p.grad is not None}
+        if any(gradient.is_sparse for gradient in found.values()):
+            raise InvalidTrial(
+                f"capture={self._graphs.mode} cannot hold sparse gradients. Use capture=eager"
+            )
+        self._unused = [parameter for parameter in candidates if parameter not in found]
+        self._update.hold(found).receive(found, add=False)
+
+    def _follow_gradients(self, tail: Tail, writes: list[int]) -> list[Tensor]:
+        """Returns the parameters without one, which an optimizer skips and a replay decays."""
+        unreached = tail.take_back_gradients()
+        now = zip(tail.parameters, tail.gradients, writes, strict=True)
+        unreached += [parameter for parameter, grad, count in now if write_count(grad) == count]
+        newcomers = [parameter for parameter in self._unused if parameter.grad is not None]
+        if (odd := unreached + newcomers) and not self._compiles:
+            names: dict[Tensor, str] = {p: name for name, p in self.recipe.model.named_parameters()}
+            raise InvalidTrial(
+                "capture=harvest needs the same parameters to get a gradient in every step, and "
+                f"{names.get(odd[0], 'one')} gets one only in some. Use capture=compile_harvest"
+            )
+        if newcomers:
+            self._adopt_gradients(self._unused)
+        return unreached

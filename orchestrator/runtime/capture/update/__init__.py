@@ -1,0 +1,1 @@
+"""All that follows backward: unscaling, clipping and the optimizer."""

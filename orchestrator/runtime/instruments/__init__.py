@@ -1,0 +1,1 @@
+"""What is measured beside the step time, in passes of its own."""

@@ -1,0 +1,56 @@
+"""The collectives that one rank issues in a step."""
+
+import re
+from typing import Any
+
+from orchestrator.runtime.backend.torch_private import (
+    TorchDispatchMode,
+    arguments_by_name,
+    group_size,
+    name_of,
+    tensors_in,
+)
+
+_KINDS = {
+    "all_reduce": r"all_?reduce",
+    "all_gather": r"all_?gather",
+    "reduce_scatter": r"reduce_scatter",
+    "all_to_all": r"all_?to_?all",
+    "broadcast": r"broadcast",
+    "send": r"::send",
+    "receive": r"::recv",
+}
+
+
+class Traffic(TorchDispatchMode):
+    """`bytes` is the size of the whole buffer, as nccl-tests counts it. `sent_bytes` is what a
+    ring makes this rank send for it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_kind: dict[str, dict[str, int]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if "c10d" in op.namespace:
+            kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name_of(op))), "")
+            arguments = arguments_by_name(op, args, kwargs or {})
+            if kind and (ranks := group_size(arguments)) > 1:
+                size = max(
+                    sum(t.nbytes for t in tensors_in(v)) for v in [*arguments.values(), result]
+                )
+                self._add(kind, size, ranks)
+        return result
+
+    def _add(self, kind: str, size: int, ranks: int) -> None:
+        others = (ranks - 1) / ranks
+        factor = {"all_reduce": 2 * others, "broadcast": 1, "send": 1, "receive": 0}.get(
+            kind, others
+        )
+        totals = self.by_kind.setdefault(kind, {"calls": 0, "bytes": 0, "sent_bytes": 0})
+        totals["calls"] += 1
+        totals["bytes"] += size
+        totals["sent_bytes"] += round(size * factor)

@@ -1,0 +1,1 @@
+"""The user's model, optimizer and data, before any layout or capture."""

@@ -1,0 +1,1 @@
+"""Steps for the user's own training loop."""

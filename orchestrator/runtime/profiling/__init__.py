@@ -1,1 +1,0 @@
-"""Where the time goes: passes taken apart from the timed steps."""

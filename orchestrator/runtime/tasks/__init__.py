@@ -1,0 +1,1 @@
+"""The kinds of run that the driver asks of a rank."""

@@ -1,0 +1,24 @@
+"""A timed run of workload=collectives. `doctor` makes one too."""
+
+from typing import Any
+
+import torch
+
+from orchestrator.core.spec import Spec
+from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.backend.clock import time_calls
+from orchestrator.runtime.model import assembly
+
+
+def measure_collective(spec: Spec, device: torch.device) -> dict[str, Any]:
+    collective = assembly.call_target("workload", spec.workload)
+    collective.check()
+    time_calls(collective, spec.measure.warmup, device)
+    distributed.least(0, device)
+    size = collective.whole.nbytes
+    return {
+        "step_times_s": time_calls(collective, spec.measure.steps, device),
+        "metrics": {"algorithm_bytes": size, "bus_bytes": size * collective.bus_factor},
+        "environment": distributed.environment(device),
+        "notes": [],
+    }

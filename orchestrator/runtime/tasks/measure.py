@@ -1,0 +1,155 @@
+"""A timed run. Whatever could disturb the timing is done after it."""
+
+import contextlib
+import math
+import time
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.core.task import Task
+from orchestrator.runtime.backend import distributed, inductor
+from orchestrator.runtime.backend.clock import clock_for
+from orchestrator.runtime.backend.trees import shapes_of
+from orchestrator.runtime.capture.graphs.replays import NEW_SHAPES
+from orchestrator.runtime.instruments.inference import time_inference
+from orchestrator.runtime.instruments.pace import measure_pace
+from orchestrator.runtime.instruments.pacer import Pacer
+from orchestrator.runtime.tasks.analysis import analyse
+from orchestrator.runtime.trainer import Trainer
+
+FEWEST_LOSSES = 5
+_MOST_TIMING_ATTEMPTS = 4
+_SHAPES_SAMPLED = 256
+
+
+def measure(
+    task: Task, device: torch.device, started: float, pacer: Pacer | None
+) -> dict[str, Any]:
+    spec = task.spec
+    trainer = Trainer(spec, device)
+    distributed.synchronize(device)
+    setup_s = time.perf_counter() - started
+    trainer.step.pause_checks()
+    run = _Run(trainer)
+    warmup = max(spec.measure.warmup, trainer.step.steps_to_settle)
+    # Batches made after warm-up would take the step's memory, and make it fault in more.
+    trainer.feed.prepare(range(warmup + spec.measure.steps))
+    run.steps(warmup)
+    captured = len(run.capturing)
+    step_times, timed, waited = run.steps_without_capturing(spec.measure.steps)
+    mostly_captured = len(run.capturing) - captured > len(timed) // 2
+    if mostly_captured and task.repeat == 0 and trainer.step.records_each_shape:
+        _check_shapes_recur(trainer)
+    run.steps(FEWEST_LOSSES - trainer.steps_taken)
+    report: dict[str, Any] = {
+        "setup_s": setup_s,
+        "step_times_s": step_times,
+        "input_wait_s": waited / len(step_times),
+        "losses": run.losses(),
+        "capture": {
+            "name": spec.capture["name"],
+            "seconds": sum(max(0.0, spent - fmean(step_times)) for spent in run.capturing),
+            "cache": inductor.cache_state() if spec.compiles else None,
+        },
+        "environment": distributed.environment(device),
+    }
+    if task.repeat == 0:
+        report["reported"] = _reported(trainer)
+    if pacer:
+        report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, sum(step_times), pacer)
+    if task.repeat == 0:
+        _check_replays(trainer, timed.start)
+        report |= analyse(trainer, timed, fmean(step_times))
+    # Last, so that a cache of keys and values is not in the step's memory.
+    report["phases"] = time_inference(trainer, report.get("notes", []))
+    return report
+
+
+def _check_shapes_recur(trainer: Trainer) -> None:
+    """Timing the same batches again says nothing of a training in which no shape comes twice."""
+    feed, steps = trainer.new_feed(), range(-(-_SHAPES_SAMPLED // trainer.spec.accumulation))
+    shapes = [shapes_of(batch) for step in steps for batch in feed.take(step)]
+    later = shapes[len(shapes) // 2 :]
+    if len(set(later) - set(shapes[: len(shapes) // 2])) > len(later) // 2:
+        raise InvalidTrial(
+            f"capture={trainer.spec.capture['name']} records each shape of batch, and the first "
+            f"{len(shapes)} batches come in {len(set(shapes))}. {NEW_SHAPES}"
+        )
+
+
+def _check_replays(trainer: Trainer, step: int) -> None:
+    """The check that a user's loop makes now and then, which the timed steps went without."""
+    if trainer.step.records_each_shape:
+        trainer.step.resume_checks()
+        with trainer.rewound(step):
+            trainer.advance()
+        trainer.step.pause_checks()
+
+
+def _reported(trainer: Trainer) -> dict[str, float]:
+    metrics = trainer.workload.metrics
+    return {str(k): float(v) for k, v in metrics(trainer.model).items()} if metrics else {}
+
+
+class _Run:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._losses: list[torch.Tensor] = []
+        # The durations of the steps that captured or compiled something.
+        self.capturing: list[float] = []
+
+    def steps(self, count: int) -> list[float]:
+        """Takes `count` steps and returns their durations."""
+        trainer = self._trainer
+        end = trainer.steps_taken + count
+        durations = []
+        while trainer.steps_taken < end:
+            prepared = trainer.feed.prepare(range(trainer.steps_taken, end))
+            durations += self._back_to_back(distributed.least(prepared, trainer.device))
+        return durations
+
+    def steps_without_capturing(self, count: int) -> tuple[list[float], range, float]:
+        """Takes the same batches again if a new shape was captured or compiled among them.
+
+        Also gives the steps, and the wait.
+        """
+        trainer = self._trainer
+        timed = range(trainer.steps_taken, trainer.steps_taken + count)
+        for attempt in range(_MOST_TIMING_ATTEMPTS):
+            kept = len(self._losses)
+            with trainer.rewound(timed.start) if attempt else contextlib.nullcontext():
+                captured, waited = len(self.capturing), trainer.feed.waited
+                durations = self.steps(count)
+                waited = trainer.feed.waited - waited
+            if attempt:
+                del self._losses[kept:]  # they are no part of the curve that other trials have
+            if distributed.least(len(self.capturing) == captured, trainer.device):
+                return durations, timed, waited
+        raise InvalidTrial(
+            f"capture={trainer.spec.capture['name']} was still capturing or compiling after "
+            f"{_MOST_TIMING_ATTEMPTS} passes over the timed steps; capture=harvest does not depend "
+            "on the model's shapes or Python values"
+        )
+
+    def losses(self) -> list[float]:
+        values = torch.stack(self._losses).tolist() if self._losses else []
+        for step, value in enumerate(values):
+            if not math.isfinite(value):
+                raise OrchestratorError(f"the loss is {value} at step {step}")
+        return values
+
+    def _back_to_back(self, count: int) -> list[float]:
+        trainer, clock = self._trainer, clock_for(self._trainer.device)
+        keep = self._losses.append if trainer.returns_loss else lambda output: None
+        captures = [trainer.step.captures]
+        clock.mark()
+        for _ in range(count):
+            keep(trainer.advance())
+            captures.append(trainer.step.captures)
+            clock.mark()
+        durations = clock.intervals()
+        self.capturing += [t for i, t in enumerate(durations) if captures[i + 1] != captures[i]]
+        return durations

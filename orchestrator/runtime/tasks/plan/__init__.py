@@ -1,0 +1,1 @@
+"""A step on fake tensors, for `plan`."""

@@ -1,0 +1,190 @@
+"""A step on fake tensors, which have shapes but no memory, in a group of fake ranks."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.core.collectives import Collectives, busiest
+from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.spec import Spec
+from orchestrator.runtime.backend import failures
+from orchestrator.runtime.backend.isolation import in_a_fork
+from orchestrator.runtime.backend.torch_private import fake_tensors, join_fake_group
+from orchestrator.runtime.backend.trees import Tree, fresh
+from orchestrator.runtime.capture.flat import Flat
+from orchestrator.runtime.capture.modes.eager import EagerStep, needs_closure
+from orchestrator.runtime.flops.counter import FlopCount
+from orchestrator.runtime.instruments.memory import split
+from orchestrator.runtime.instruments.step_flops import count_micro_batch, uncounted_note
+from orchestrator.runtime.instruments.traffic import Traffic
+from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model.feed import sample_batch
+from orchestrator.runtime.model.recipe import LOW_PRECISION, Recipe
+from orchestrator.runtime.parallel import buckets
+from orchestrator.runtime.parallel.layout import Layout
+from orchestrator.runtime.parallel.mesh import Meshes, set_trial_meshes, unsharded
+from orchestrator.runtime.parallel.pipeline import Form, Post
+from orchestrator.runtime.parallel.step import ShardedStep
+from orchestrator.runtime.parallel.weights import Weights
+from orchestrator.runtime.tasks.plan.fake_memory import Allocations, GpuKernels
+
+_HOST = torch.device("cpu")
+
+
+def plan(spec: Spec) -> dict[str, Any]:
+    # fp16 has bf16's sizes, and a loss scaler that looks at values.
+    precision = "bf16" if spec.precision == "fp16" else spec.precision
+    eager = replace(spec, capture={"name": "eager"}, precision=precision)
+    stages, form = [], None
+    if spec.sharded:
+        for rank in range(0, spec.world_size, spec.world_size // spec.degree("pipeline")):
+            needs, form = in_a_fork(partial(_stage, eager, rank, form))
+            stages.append(needs)
+    count, parameters, whole = _whole(eager, spec.capture["name"])
+    ranks = stages or [whole]
+    micro_batches = spec.accumulation * spec.replicas
+    metrics = {
+        "samples_per_step": spec.samples_per_step,
+        "parameters": parameters,
+        "model_flops_per_step": micro_batches * count.model,
+        "executed_flops_per_step": micro_batches * count.executed,
+        "elementwise_flops_per_step": micro_batches * count.elementwise,
+        **max(ranks, key=lambda rank: rank["peak_memory_bytes"]),
+        "collectives": busiest([rank["collectives"] for rank in ranks]),
+    }
+    notes = uncounted_note(count.uncounted)
+    return {"metrics": metrics, "notes": notes}
+
+
+@contextmanager
+def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[Meshes, Allocations]]:
+    join_fake_group(rank, spec.world_size)
+    set_trial_meshes(meshes := Meshes(spec, "cpu"))
+    kernels = GpuKernels() if spec.device == "cuda" else nullcontext()
+    try:
+        with kernels, fake_tensors(), Allocations() as memory:
+            yield meshes, memory
+    except Exception as error:
+        if not failures.needs_values(error):
+            raise
+        cause = failures.explain(error, 0).message.removeprefix("rank 0: ")
+        raise InvalidTrial(f"cannot be planned without its tensors' values: {cause}") from None
+
+
+def _whole(spec: Spec, capture: str) -> tuple[FlopCount, int, dict[str, Any]]:
+    """One pass gives a micro-batch's FLOPs, the parameters, and a DDP rank's needs."""
+    with _as_rank(spec, 0) as (_, memory), unsharded():
+        workload = assembly.build_whole(spec)
+        recipe = assembly.build_recipe(spec, workload, workload.model.parameters(), None)
+        _prepare_optimizer(spec, recipe)
+        batch = sample_batch(workload, spec.batch_size)
+        memory.note([*recipe.model.parameters(), *recipe.model.buffers(), Tree(batch).tensors])
+        if spec.accumulation > 1 or spec.replicas > 1:  # gradients, or DDP's buckets, are there
+            for parameter in recipe.trained():
+                parameter.grad = torch.zeros_like(parameter)
+        memory.restart()
+        count = count_micro_batch(recipe, fresh(batch))
+        peak, traffic = memory.restart(), Traffic()
+        if recipe.optimizer is not None and not spec.sharded:
+            EagerStep(recipe).update()
+            # From the second step on, the optimizer's state is there during backward too.
+            peak = max(peak + _bytes(list(recipe.optimizer.state.values())), memory.restart())
+            with traffic:
+                _average_gradients(spec, recipe, capture)
+    parameters = sum(parameter.numel() for parameter in recipe.model.parameters())
+    return count, parameters, _needs(spec, recipe, peak, batch, traffic.by_kind)
+
+
+def _average_gradients(spec: Spec, recipe: Recipe, capture: str) -> None:
+    """DDP's collectives: it cannot run on fake tensors itself."""
+    world: Any = dist.group.WORLD
+    gradients = [parameter.grad for parameter in recipe.trained() if parameter.grad is not None]
+    if capture in ("graph", "fused"):
+        dist.all_reduce(Flat(gradients).whole)
+        return
+    buckets.broadcast(list(recipe.model.buffers()), world, 0)
+    wire = LOW_PRECISION.get(spec.parallel.get("compress", ""))
+    buckets.all_reduce(gradients, world, bucket_mb=spec.parallel.get("bucket_mb") or 25, wire=wire)
+
+
+class _PlannedPost(Post):
+    """Stages are planned one after another, so a form is simply left for the next."""
+
+    def __init__(self, form: Form | None, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        self.form = form
+        self.tied: set[str] = set()
+
+    def send_form(self, form: Form) -> None:
+        self.form = form
+
+    def receive_form(self) -> Form:
+        return cast(Form, self.form)
+
+    def shared(self, used: set[str]) -> set[str]:
+        return self.tied
+
+
+def _stage(spec: Spec, rank: int, arriving: Form | None) -> tuple[dict[str, Any], Form | None]:
+    """Two steps, one micro-batch apart: the second has the peak, and the two give the traffic."""
+    in_flight = spec.degree("pipeline") + 1
+    keeps_all = spec.degree("pipeline") > 1 and spec.parallel["schedule"] == "gpipe"
+    count = spec.accumulation if keeps_all else min(spec.accumulation, in_flight)
+    with _as_rank(spec, rank) as (meshes, memory):
+        layout = Layout(spec, meshes, _HOST, partial(_PlannedPost, arriving))
+        if post := cast(_PlannedPost | None, layout.pipeline and layout.pipeline.post):
+            post.tied = _tied(layout)
+        weights = Weights(layout, use_ddp=False)
+        step = ShardedStep(layout, weights)
+        _prepare_optimizer(spec, step.recipe)
+        batch = sample_batch(layout.workload, spec.batch_size)
+        memory.note([*layout.model.parameters(), *layout.model.buffers(), Tree(batch).tensors])
+        under_ddp = spec.mode == "train" and weights.suits_ddp and weights.sharers is not None
+        if layout.pipeline and spec.accumulation > count:  # stages tell each other their forms
+            step(fresh(batch))
+        traffics = []
+        for micro_batches in (max(1, count - 1), count):
+            memory.restart()
+            with Traffic() as traffic:
+                if under_ddp and weights.sharers is not None:
+                    buckets.broadcast(list(layout.model.buffers()), weights.sharers, 0)
+                step(*fresh([batch] * micro_batches))
+            traffics.append(traffic.by_kind)
+        peak = memory.restart()
+    fewer, collectives = traffics
+    for kind, totals in collectives.items():
+        for key in totals:
+            totals[key] += (totals[key] - fewer[kind][key]) * (spec.accumulation - count)
+    return _needs(spec, step.recipe, peak, batch, collectives), post.form if post else None
+
+
+def _tied(layout: Layout) -> set[str]:
+    """Stands for the weights that several stages use, which one stage cannot see."""
+    uses = Counter(p for _, p in layout.model.named_parameters(remove_duplicate=False))
+    return {name for name, p in layout.model.named_parameters() if uses[p] > 1}
+
+
+def _prepare_optimizer(spec: Spec, recipe: Recipe) -> None:
+    optimizer = recipe.optimizer
+    if needs_closure(optimizer):
+        raise InvalidTrial(f"{type(optimizer).__name__} cannot be planned: it decides from values")
+    for group in optimizer.param_groups if optimizer and spec.device == "cuda" else []:
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True  # torch's default there, with larger temporaries
+
+
+def _needs(
+    spec: Spec, recipe: Recipe, peak: int, batch: Any, collectives: Collectives
+) -> dict[str, Any]:
+    peak += (spec.accumulation - 1) * _bytes(batch)
+    return {"peak_memory_bytes": peak, **split(recipe, peak), "collectives": collectives}
+
+
+def _bytes(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in Tree(value).tensors)

@@ -1,0 +1,1 @@
+"""The steps that verification compares with the reference."""
