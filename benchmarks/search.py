@@ -12,7 +12,7 @@ from statistics import median
 
 import optuna
 from common import HERE, check, finish, scratch
-from replay import Replay, conduct, grid_of
+from replay import Replay, grid_of, run_campaign
 
 import orchestrator
 from orchestrator.core.spec import settings_of
@@ -85,7 +85,9 @@ def record(name, rows):
 def ours(name, rows, rates, seed, draw=median):
     cluster = Replay(lambda spec: draw(rows[key_of(name, asdict(spec))]["step_times_s"]))
     (space,) = grid_of(*GRIDS[name], f"seed={seed}", search=True).spaces
-    results = conduct(cluster, lambda campaign: Search(space, campaign, len(rows) // 4, None).run())
+    results = run_campaign(
+        cluster, lambda campaign: Search(space, campaign, len(rows) // 4, None).run()
+    )
     assert len(results) == len(rows) // 4
     return rates[key_of(name, results.best.config)]
 

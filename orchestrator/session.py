@@ -22,7 +22,7 @@ from orchestrator.driver.planning import Target, plan_sweep
 from orchestrator.driver.search.grid import run_sweep
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.store import results_folder
-from orchestrator.driver.store.object_store import Bucket, is_uri
+from orchestrator.driver.store.object_store import ObjectStore, is_uri
 from orchestrator.host.redaction import redact
 from orchestrator.jobs import inside
 from orchestrator.jobs.wire import LogMirror
@@ -41,7 +41,7 @@ def load(folder: str | Path) -> Results:
         path = Path(folder).expanduser().absolute()
         trials = results_folder.flag_outdated(results_folder.read(path).values())
         return Results(trials, path, results_folder.read_study(path))
-    with Bucket(str(folder)).local_copy() as path:
+    with ObjectStore(str(folder)).local_copy() as path:
         if not (path / results_folder.MANIFEST).exists():
             raise ConfigError(
                 f"{folder} is not a results folder: it has no {results_folder.MANIFEST}"
@@ -129,10 +129,10 @@ def _cluster(grid: Grid, log: Path) -> AbstractContextManager[Cluster]:
 @contextmanager
 def _writing(output: str | Path) -> Iterator[results_folder.Writer]:
     if isinstance(output, str):
-        bucket = Bucket(output)
-        with bucket.local_copy() as folder, results_folder.writing(folder) as writer:
-            bucket.file(results_folder.MANIFEST, (folder / results_folder.MANIFEST).read_bytes())
-            writer.mirrors += [bucket, *[LogMirror()] * inside.was_submitted()]
+        objects = ObjectStore(output)
+        with objects.local_copy() as folder, results_folder.writing(folder) as writer:
+            objects.file(results_folder.MANIFEST, (folder / results_folder.MANIFEST).read_bytes())
+            writer.mirrors += [objects, *[LogMirror()] * inside.was_submitted()]
             yield writer
     elif inside.was_submitted():
         with inside.seeded_folder() as folder, results_folder.writing(folder) as writer:

@@ -75,7 +75,7 @@ def grid_of(*overrides, search=False):
         return build_grid(source, ["verify=false", *overrides], search=search)
 
 
-def conduct(cluster, strategy, study=None, folder=None):
+def run_campaign(cluster, strategy, study=None, folder=None):
     """`strategy(campaign)` on that cluster, with a real store."""
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from replay import Replay, conduct, grid_of
+from replay import Replay, grid_of, run_campaign
 
 import orchestrator
 from orchestrator.core import stats
@@ -69,7 +69,7 @@ def test_an_interval_holds_its_estimate_and_turns_over_with_it(first, second):
 
 def sweep(cluster, *overrides, folder=None):
     points = grid_of(*overrides).points
-    return conduct(cluster, lambda campaign: run_sweep(points, campaign), folder=folder)
+    return run_campaign(cluster, lambda campaign: run_sweep(points, campaign), folder=folder)
 
 
 def test_repeats_take_turns_and_finalists_run_again_alone():

@@ -5,7 +5,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from replay import Replay, conduct, grid_of
+from replay import Replay, grid_of, run_campaign
 
 from orchestrator import ConfigError
 from orchestrator.core.study import Study
@@ -28,7 +28,7 @@ def step_time(spec):
 
 def tune(cluster, *overrides, budget=None, seconds=None, folder=None, **study):
     (space,) = grid_of(*overrides, search=True).spaces
-    return conduct(
+    return run_campaign(
         cluster, lambda c: Search(space, c, budget, seconds).run(), Study(**study), folder
     )
 
@@ -181,7 +181,7 @@ def test_a_space_with_nothing_to_run_says_why():
 def test_the_largest_that_fits_is_found_in_few_runs(limit, start, step):
     cluster = Replay(lambda spec: "oom" if spec.batch_size > limit else 1.0)
     spaces, largest = grid_of(f"batch_size={start}").spaces, Largest("batch_size", step, 256)
-    results = conduct(cluster, lambda campaign: largest.find(spaces, campaign))
+    results = run_campaign(cluster, lambda campaign: largest.find(spaces, campaign))
     expected = min(limit, 256) // step * step
     found = [t for t in results if "largest_that_fits" in t.metrics]
     assert [(t.config["batch_size"], len(t.runs)) for t in found] == [(expected, 3)] * bool(

@@ -14,7 +14,7 @@ from orchestrator.config.flags import parse_flags
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.spec import digest
 from orchestrator.driver.store import results_folder
-from orchestrator.driver.store.object_store import Bucket, is_uri
+from orchestrator.driver.store.object_store import ObjectStore, is_uri
 
 if TYPE_CHECKING:
     from orchestrator.submission import RemoteSweep
@@ -84,7 +84,7 @@ def _follow(sweep: "RemoteSweep", options: argparse.Namespace, results_at: str |
         raise
     if results := session.load(results_at):
         with results_folder.writing(sweep.folder) as writer:
-            writer.mirrors += [Bucket(str(results_at))] if is_uri(results_at) else []
+            writer.mirrors += [ObjectStore(str(results_at))] if is_uri(results_at) else []
             session.write_report(writer, results)
         conclude(results, options)
     return status

@@ -17,7 +17,7 @@ _LEVELS_OF_AN_INTERVAL = 33
 
 
 @dataclass
-class Axis:
+class SweepAxis:
     key: str
     values: Sequence[Any]
     # "+" adds a key, "~" deletes one.
@@ -36,25 +36,27 @@ class Axis:
         )
 
 
-def read_axis(composer: Composer, line: str, *, intervals: bool = False) -> Axis:
+def read_axis(composer: Composer, line: str, *, intervals: bool = False) -> SweepAxis:
     override = composer.parse(line)
     key = override.key_or_group
     values = _values(override, intervals)
     if override.is_hydra_override():
         if override.is_sweep_override():
             raise ConfigError(f"'{line}': Hydra's own settings cannot be swept")
-        return Axis(key, [line])
+        return SweepAxis(key, [line])
     options = composer.options(key)
     if options and not any(isinstance(value, dict) for value in values):
         if override.is_delete():
             raise ConfigError(f"'{line}': the group '{key}' cannot be deleted; choose an option")
         # `+experiment=x` is the common Hydra idiom, but ours is already in the defaults list.
         group = key if key == "experiment" else override.get_key_element()
-        return Axis(key, [_option(key, str(value), options) for value in values], group=group)
-    return Axis(key, values, "~" if override.is_delete() else "+" if line.startswith("+") else "")
+        return SweepAxis(key, [_option(key, str(value), options) for value in values], group=group)
+    return SweepAxis(
+        key, values, "~" if override.is_delete() else "+" if line.startswith("+") else ""
+    )
 
 
-def dimensions(axes: dict[str, Axis], zipped: Any) -> list[list[Settings]]:
+def dimensions(axes: dict[str, SweepAxis], zipped: Any) -> list[list[Settings]]:
     """The levels of what varies. Each list of keys in `zipped` moves together."""
     if not isinstance(zipped, list):
         raise ConfigError("zip: expected a list of keys, such as zip=[batch_size,optimizer.lr]")

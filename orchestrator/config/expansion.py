@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from orchestrator.config import values
-from orchestrator.config.axes import Axis, dimensions, read_axis
+from orchestrator.config.axes import SweepAxis, dimensions, read_axis
 from orchestrator.config.composer import Composer
 from orchestrator.config.values import Assignment
 from orchestrator.core.errors import ConfigError
@@ -31,7 +31,7 @@ class Base:
 
 @dataclass
 class Experiment:
-    axes: dict[str, Axis]
+    axes: dict[str, SweepAxis]
     dimensions: list[list[Settings]]
 
 
@@ -71,11 +71,11 @@ class Expansion:
         self._resolver_cache = OmegaConf.get_cache(config)
         return cast(dict[str, Any], resolved)
 
-    def _read(self, lines: Sequence[str]) -> dict[str, Axis]:
+    def _read(self, lines: Sequence[str]) -> dict[str, SweepAxis]:
         axes = (read_axis(self._composer, line, intervals=self._intervals) for line in lines)
         return {axis.key: axis for axis in axes}
 
-    def _experiment(self, given: dict[str, Axis]) -> Experiment:
+    def _experiment(self, given: dict[str, SweepAxis]) -> Experiment:
         first = self._base(self._overrides(given, {}))
         params = cast(Any, OmegaConf.to_container(first.hydra.sweeper)).get("params") or {}
         axes = self._read([f"{key}={value}" for key, value in params.items()])
@@ -92,9 +92,9 @@ class Expansion:
             self._base(self._overrides(axes, settings))
         return experiment
 
-    def _overrides(self, axes: dict[str, Axis], settings: Settings) -> list[str | Assignment]:
+    def _overrides(self, axes: dict[str, SweepAxis], settings: Settings) -> list[str | Assignment]:
         others = {
-            key: Axis(key, [value], group=key if self._composer.options(key) else None)
+            key: SweepAxis(key, [value], group=key if self._composer.options(key) else None)
             for key, value in settings.items()
             if key not in axes
         }

@@ -13,7 +13,7 @@ class Task:
     """One run: a gang of fresh processes.
 
     `measure` times steps, and analyses the model as well when `repeat` is 0. The other kinds take
-    the steps that the verification gate compares: `probe` in the trial's own mode, `reference` in
+    the steps that verification compares: `probe` in the trial's own mode, `reference` in
     eager fp32, and `noise` in eager fp32 from weights jittered by a rounding error of `jitter`.
     `plan` is one process that runs a step on fake tensors.
     """

@@ -26,7 +26,7 @@ class Workload:
         blocks: The repeated submodules, for checkpointing and per-block compilation.
             By default, the members of its outermost `nn.Sequential`s and `nn.ModuleList`s.
         tokens_per_sample: Adds tokens a second to the results.
-        stages: The submodules, in order of execution, that a pipeline deals out to its stages.
+        stages: The submodules, in order of execution, that a pipeline divides among its stages.
             By default, the blocks.
         rules: What `parallel.rules` is when the user gives none. They are trusted to leave
             code between a layer split by outputs and one split by inputs working on slices.

@@ -1,1 +1,1 @@
-"""Conducting a sweep: what runs when, the verdicts, the store."""
+"""Running a sweep: what runs when, the verdicts, the store."""

@@ -14,7 +14,7 @@ _FOLLOWING = ("world_size", "nodes", "batch_size", "accumulation", "global_batch
 
 
 @dataclass
-class Step:
+class ScalingPoint:
     trial: Trial
     speedup: float
     efficiency: float
@@ -25,7 +25,7 @@ class Series:
     # "weak" keeps each rank's samples, and "strong" the global batch.
     kind: str
     label: str
-    steps: list[Step]
+    steps: list[ScalingPoint]
 
 
 def scaling(trials: Sequence[Trial]) -> list[Series]:
@@ -89,10 +89,10 @@ def scaling_rows(found: Sequence[Series]) -> list[list[str]]:
     return [header, *rows] if rows else []
 
 
-def _steps(trials: list[Trial]) -> list[Step]:
+def _steps(trials: list[Trial]) -> list[ScalingPoint]:
     world, rate = trials[0].config["world_size"], trials[0].metrics["samples_per_s"]
     speedups = [trial.metrics["samples_per_s"] / rate for trial in trials]
     return [
-        Step(trial, speedup, speedup * world / trial.config["world_size"])
+        ScalingPoint(trial, speedup, speedup * world / trial.config["world_size"])
         for trial, speedup in zip(trials, speedups, strict=True)
     ]

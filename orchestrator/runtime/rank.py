@@ -53,7 +53,7 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, An
             report = probe(task, device)
     # No rank may leave while another needs it. The group is not destroyed: the process exits,
     # and tearing NCCL down under a live CUDA graph hangs.
-    distributed.least(0, device)
+    distributed.barrier(device)
     return report
 
 

@@ -14,7 +14,7 @@ from orchestrator.runtime.capture.step import Step, mean
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import Feed, feed_for, to_device
 from orchestrator.runtime.parallel.layout import Layout
-from orchestrator.runtime.parallel.mesh import Meshes, set_trial_meshes
+from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims
 from orchestrator.runtime.parallel.rules import split_dims
 from orchestrator.runtime.parallel.step import ShardedStep
 from orchestrator.runtime.parallel.weights import Weights
@@ -23,8 +23,8 @@ from orchestrator.runtime.parallel.weights import Weights
 class Trainer:
     def __init__(self, spec: Spec, device: torch.device, *, always_seed: bool = False) -> None:
         self.spec, self.device, self.always_seed = spec, device, always_seed
-        self.meshes = Meshes(spec, device.type)
-        set_trial_meshes(self.meshes)
+        self.dims = ParallelDims(spec, device.type)
+        set_current_dims(self.dims)
         # Both are None where each rank holds a whole model.
         self.layout: Layout | None = None
         self.shards: Weights | None = None
@@ -33,7 +33,7 @@ class Trainer:
         self.step.before_micro_batch = self._seed_micro_batch
         self.model, self.optimizer = self.recipe.model, self.recipe.optimizer
         self.schedule = assembly.build_schedule(spec, self.optimizer)
-        first = self.meshes.position["data"] * spec.accumulation
+        first = self.dims.position["data"] * spec.accumulation
         self.own_micro_batches = range(first, first + spec.accumulation)
         self.feed = self.new_feed()
         self._generators = seeds.generators(device)
@@ -95,13 +95,13 @@ class Trainer:
         return build_step(spec.capture["name"], recipe)
 
     def _laid_out(self) -> Step:
-        self.layout = Layout(self.spec, self.meshes, self.device)
+        self.layout = Layout(self.spec, self.dims, self.device)
         self.workload = self.layout.workload
         self.shards = Weights(self.layout, use_ddp=True)
         return ShardedStep(self.layout, self.shards)
 
     def _seed_micro_batch(self, position: int) -> None:
-        """Dropout then does not depend on how micro-batches are dealt to ranks."""
+        """Dropout then does not depend on how micro-batches are divided among ranks."""
         seed = seeds.derive(
             "model", self.spec.seed, self.steps_taken, self.own_micro_batches[position]
         )

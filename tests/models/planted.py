@@ -12,13 +12,13 @@ from orchestrator.runtime.capture.update import static
 
 
 def bake_the_rate():
-    follow = static.Tail.before_step
+    follow = static.StaticUpdate.before_step
 
     def once(self):
         follow(self)
         self.before_step = lambda: None
 
-    static.Tail.before_step = once
+    static.StaticUpdate.before_step = once
 
 
 def leave_the_input_stale():

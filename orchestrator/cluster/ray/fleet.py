@@ -74,7 +74,7 @@ class Fleet:
         machines = []
         for node, agent in [(node, self._create(node)) for node in self.nodes()]:
             try:
-                machines.append(self._furnish(agent) | {"cpus": node.cpus, "gpus": node.gpus})
+                machines.append(self._send_folder(agent) | {"cpus": node.cpus, "gpus": node.gpus})
             except RayError as error:
                 # Ray lists a node that has died until it has missed some heartbeats.
                 if any(living.id == node.id for living in self.nodes()):
@@ -92,13 +92,13 @@ class Fleet:
         try:
             with contextlib.suppress(RayActorError):
                 if agent is not None:
-                    self._furnish(agent, ANSWER_SECONDS)
+                    self._send_folder(agent, ANSWER_SECONDS)
                     return agent
             with self._lock:
                 if self._agents.get(node_id) is agent:  # no other gang has replaced it
                     self._create(self._living(node_id))
                 agent = self._agents[node_id]
-                self._furnish(agent)
+                self._send_folder(agent)
             return agent
         except RayError as error:
             self.suspect(node_id, silent=isinstance(error, GetTimeoutError))
@@ -139,7 +139,7 @@ class Fleet:
         ).remote(self._workspace, node)
         return self._agents[node.id]
 
-    def _furnish(self, agent: Any, seconds: float = _START_SECONDS) -> dict[str, Any]:
+    def _send_folder(self, agent: Any, seconds: float = _START_SECONDS) -> dict[str, Any]:
         """Sends the working folder if the node does not see the driver's."""
         machine, has_folder = ray.get(agent.describe.remote(), timeout=seconds)
         if not has_folder:

@@ -8,9 +8,9 @@ from orchestrator.core.task import Task
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Request, Script
-from orchestrator.driver.search.remeasure import hold_finals
+from orchestrator.driver.search.remeasure import remeasure_leaders
 from orchestrator.driver.trial import timing
-from orchestrator.driver.trial.lifecycle import conduct, eager_twin
+from orchestrator.driver.trial.lifecycle import eager_twin, run_trial
 
 # Trials whose repeats take turns. Stopping a sweep loses the runs of at most about this many.
 _COHORT = 8
@@ -23,7 +23,7 @@ def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
     twins = {twin.id for point in to_run.values() if (twin := eager_twin(point.spec))}
 
     def script(point: Point) -> Script[None]:
-        trial = yield from conduct(point, shared=point.spec.id in twins)
+        trial = yield from run_trial(point, shared=point.spec.id in twins)
         twin = eager_twin(point.spec)
         if twin and trial.status == "ok":
             if (eager := campaign.trials.get(twin.id)) is None:
@@ -34,7 +34,7 @@ def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
         campaign.record(point.spec, trial)
 
     campaign.run(map(script, to_run.values()), _COHORT)
-    hold_finals(campaign)
+    remeasure_leaders(campaign)
 
 
 def _payback(trial: Trial, twin: Spec, repeats: int) -> Script[None]:

@@ -10,7 +10,7 @@ from orchestrator.core.spec import Point, settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Script
-from orchestrator.driver.trial.lifecycle import conduct
+from orchestrator.driver.trial.lifecycle import run_trial
 
 
 @dataclass
@@ -77,4 +77,4 @@ def _measure(campaign: Campaign, point: Point, briefly: bool) -> Script[Trial]:
     known = campaign.trials.get(point.spec.id) or campaign.resume(point.spec, even_cut=True)
     if known and (briefly or known.stage != "cut"):
         return known
-    return campaign.record(point.spec, (yield from conduct(point, enough=lambda _: briefly)))
+    return campaign.record(point.spec, (yield from run_trial(point, enough=lambda _: briefly)))

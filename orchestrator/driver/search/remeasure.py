@@ -16,7 +16,7 @@ _CLOSE = 0.1
 _RESOLUTION, _LONGEST_TIE_BREAK = 0.03, 5
 
 
-def hold_finals(
+def remeasure_leaders(
     campaign: Campaign, also: Sequence[Trial] = (), *, break_ties: bool = False
 ) -> None:
     for _ in range(_MOST_ROUNDS):

@@ -21,7 +21,7 @@ def is_uri(output: str | Path) -> bool:
     return "://" in str(output)
 
 
-class Bucket:
+class ObjectStore:
     def __init__(self, uri: str) -> None:
         import fsspec
 

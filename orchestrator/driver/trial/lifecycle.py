@@ -17,7 +17,7 @@ class _Stopped(Exception):
         self.failure = failure
 
 
-def conduct(
+def run_trial(
     point: Point, *, shared: bool = False, enough: Callable[[Trial], bool] = lambda trial: False
 ) -> Script[Trial]:
     """`shared` runs are wanted by other trials too. `enough` may end it after one run."""
@@ -28,7 +28,7 @@ def conduct(
     try:
         if reason := spec.illegal():
             raise _Stopped(Failure("invalid", reason))
-        yield from _conduct(spec, trial, shared, enough)
+        yield from _run_trial(spec, trial, shared, enough)
     except _Stopped as stop:
         trial.status, trial.error = stop.failure.status, stop.failure.message
         timing.forget(trial)
@@ -59,7 +59,7 @@ def eager_twin(spec: Spec) -> Spec | None:
     return None if spec.capture["name"] == "eager" else replace(spec, capture={"name": "eager"})
 
 
-def _conduct(
+def _run_trial(
     spec: Spec, trial: Trial, shared: bool, enough: Callable[[Trial], bool]
 ) -> Script[None]:
     outcomes = [(yield from _run(Request(Task("measure", spec), shared), trial))]

@@ -1,4 +1,4 @@
-"""The verification gate: does a trial compute what plain eager fp32 on one rank computes?
+"""Verification: does a trial compute what plain eager fp32 on one rank computes?
 
 A probe is a list of steps. Each holds a loss and, per quantity and tensor, a short linear sketch
 whose distance from another sketch estimates the distance between the tensors themselves.

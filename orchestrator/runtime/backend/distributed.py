@@ -60,8 +60,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def least(value: int, device: torch.device) -> int:
-    """The smallest of all ranks' values. It is a barrier too, for the hosts and their devices."""
+def barrier(device: torch.device) -> None:
+    """For the hosts and their devices."""
+    all_min(0, device)
+
+
+def all_min(value: int, device: torch.device) -> int:
+    """The smallest of all ranks' values. It is a barrier too."""
     synchronize(device)
     if dist.get_world_size() == 1:
         return value

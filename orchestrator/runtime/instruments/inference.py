@@ -41,7 +41,7 @@ def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, fl
         time_calls(call, max(spec.measure.warmup, step.steps_to_settle), device)
         if spec.verify and not _agrees(call(), expected, TOLERANCES[spec.precision][1]):
             raise Explained(Failure("mismatch", f"the result of {name} differs from eager's"))
-        distributed.least(0, device)
+        distributed.barrier(device)
         timed[name] = {
             "seconds": fmean(time_calls(call, spec.measure.steps, device)),
             "tokens": tokens,

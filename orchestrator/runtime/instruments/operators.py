@@ -58,7 +58,7 @@ def profile_step(trainer: Trainer) -> dict[str, Any]:
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     for _ in range(2):  # the first pass pays for the profiler's own start
         trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
-        distributed.least(0, trainer.device)
+        distributed.barrier(trainer.device)
         with profile(activities=activities) as profiler:
             trainer.advance()
             distributed.synchronize(trainer.device)

@@ -31,7 +31,7 @@ def _one_step(trainer: Trainer) -> dict[str, float]:
         clock.mark()
 
     trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
-    distributed.least(0, trainer.device)
+    distributed.barrier(trainer.device)
     trainer.step.on_phase = begin
     try:
         begin("data")

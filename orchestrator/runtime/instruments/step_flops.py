@@ -21,9 +21,9 @@ from orchestrator.runtime.trainer import Trainer
 def flops_of_replica(trainer: Trainer, timed: range, notes: list[str]) -> dict[str, int] | None:
     """The mean over the timed steps. A replica's first rank reports them, and the rest zeros."""
     totals = Counter(model=0, executed=0, elementwise=0)
-    if trainer.meshes.asked_for:
-        _ = trainer.meshes.alone  # all ranks make it together
-    if any(index for axis, index in trainer.meshes.position.items() if axis != "data"):
+    if trainer.dims.asked_for:
+        _ = trainer.dims.alone  # all ranks make it together
+    if any(index for axis, index in trainer.dims.position.items() if axis != "data"):
         return totals
     examples, occurrences = _shapes_seen(trainer, timed)
     try:

@@ -32,15 +32,15 @@ def broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) 
             _unflatten(flat, bucket)
 
 
-def deal(tensors: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
+def partition(tensors: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
     """ZeRO's partition: whole tensors, largest first, each to the rank that has least."""
-    hands: list[list[Tensor]] = [[] for _ in range(ranks)]
+    parts: list[list[Tensor]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for tensor in sorted(tensors, key=lambda tensor: -tensor.numel()):
         lightest = loads.index(min(loads))
-        hands[lightest].append(tensor)
+        parts[lightest].append(tensor)
         loads[lightest] += tensor.numel()
-    return hands
+    return parts
 
 
 def _buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:

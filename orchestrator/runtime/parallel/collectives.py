@@ -16,50 +16,50 @@ from orchestrator.core.errors import InvalidTrial
 _OPS = torch.ops._c10d_functional
 
 
-class Axis(NamedTuple):
+class AxisGroup(NamedTuple):
     name: str
     size: int
     position: int
     group: str
 
     @classmethod
-    def of(cls, mesh: DeviceMesh, name: str) -> "Axis":
+    def of(cls, mesh: DeviceMesh, name: str) -> "AxisGroup":
         group = mesh.get_group(name)
         return cls(name, group.size(), mesh.get_local_rank(name), group.group_name)
 
 
-def keep(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def identity(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     return x.view_as(x)
 
 
-def add_up(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def all_reduce(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     return _OPS.wait_tensor(_OPS.all_reduce(x.contiguous(), "sum", axis.group))
 
 
-def gather(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def all_gather(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     stacked = _OPS.all_gather_into_tensor(x.contiguous(), axis.size, axis.group)
     stacked = _OPS.wait_tensor(stacked)
     return stacked if dim == 0 else torch.cat(stacked.chunk(axis.size), dim)
 
 
-def add_and_split(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def reduce_scatter(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     stacked = torch.cat(parts(x, axis, dim)).contiguous()
     return _OPS.wait_tensor(_OPS.reduce_scatter_tensor(stacked, "sum", axis.size, axis.group))
 
 
-def split(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def split(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     return parts(x, axis, dim)[axis.position].clone(memory_format=torch.contiguous_format)
 
 
-def split_and_multiply(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def split_and_multiply(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     return split(x, axis, dim) * axis.size
 
 
-def divide(x: Tensor, axis: Axis, dim: int) -> Tensor:
+def divide(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     return x / axis.size
 
 
-def parts(x: Tensor, axis: Axis, dim: int) -> tuple[Tensor, ...]:
+def parts(x: Tensor, axis: AxisGroup, dim: int) -> tuple[Tensor, ...]:
     if x.shape[dim] % axis.size:
         raise InvalidTrial(
             f"the {axis.size} ranks of '{axis.name}' do not divide dimension {dim} of a tensor "
@@ -68,26 +68,28 @@ def parts(x: Tensor, axis: Axis, dim: int) -> tuple[Tensor, ...]:
     return x.chunk(axis.size, dim)
 
 
-def both_ways(x: Tensor, forward: Any, backward: Any, axis: Axis, dim: int = 0) -> Tensor:
+def with_backward(x: Tensor, forward: Any, backward: Any, axis: AxisGroup, dim: int = 0) -> Tensor:
     """`forward` and `backward` are functions of this module."""
-    return x if axis.size == 1 else _BothWays.apply(x, forward, backward, axis, dim)
+    return x if axis.size == 1 else _WithBackward.apply(x, forward, backward, axis, dim)
 
 
-def swap(x: Tensor, axis: Axis, *, scatter: int, collect: int) -> Tensor:
+def all_to_all(x: Tensor, axis: AxisGroup, *, scatter: int, collect: int) -> Tensor:
     """An all-to-all: splits one dimension over the ranks and makes another whole."""
-    return _Swap.apply(x, axis, scatter, collect)
+    return _AllToAll.apply(x, axis, scatter, collect)
 
 
-def _swap(x: Tensor, axis: Axis, scatter: int, collect: int) -> Tensor:
+def _all_to_all(x: Tensor, axis: AxisGroup, scatter: int, collect: int) -> Tensor:
     ones = [1] * axis.size
     outgoing = torch.stack(parts(x, axis, scatter)).contiguous()
     incoming = _OPS.wait_tensor(_OPS.all_to_all_single(outgoing, ones, ones, axis.group))
     return torch.cat(incoming.unbind(), collect)
 
 
-class _BothWays(torch.autograd.Function):
+class _WithBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Any, backward: Any, axis: Axis, dim: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, forward: Any, backward: Any, axis: AxisGroup, dim: int
+    ) -> Tensor:
         ctx.collective, ctx.axis, ctx.dim = backward, axis, dim
         return forward(x, axis, dim)
 
@@ -96,12 +98,12 @@ class _BothWays(torch.autograd.Function):
         return ctx.collective(gradient, ctx.axis, ctx.dim), None, None, None, None
 
 
-class _Swap(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: Axis, scatter: int, collect: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, axis: AxisGroup, scatter: int, collect: int) -> Tensor:
         ctx.axis, ctx.scatter, ctx.collect = axis, scatter, collect
-        return _swap(x, axis, scatter, collect)
+        return _all_to_all(x, axis, scatter, collect)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _swap(gradient, ctx.axis, ctx.collect, ctx.scatter), None, None, None
+        return _all_to_all(gradient, ctx.axis, ctx.collect, ctx.scatter), None, None, None

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import pytree
 from orchestrator.runtime.parallel import collectives as c
-from orchestrator.runtime.parallel.collectives import Axis, both_ways
+from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 from orchestrator.runtime.parallel.hidden import change_input, change_output, hidden_of
-from orchestrator.runtime.parallel.mesh import Meshes
+from orchestrator.runtime.parallel.mesh import ParallelDims
 from orchestrator.runtime.parallel.tensor import SEQUENCE_DIM
 
 _HEADS, _LENGTH = 1, 2
@@ -32,8 +32,8 @@ def _note_use() -> None:
 class SplitAttention:
     """Create it before the user's module is imported, which may bind the function by name."""
 
-    def __init__(self, meshes: Meshes) -> None:
-        self._meshes, self._axis = meshes, Axis.of(meshes.whole, "context")
+    def __init__(self, dims: ParallelDims) -> None:
+        self._dims, self._axis = dims, AxisGroup.of(dims.whole, "context")
         plain = F.scaled_dot_product_attention
 
         def attention(*args: Any, **kwargs: Any) -> Tensor:
@@ -44,7 +44,7 @@ class SplitAttention:
     def attend(
         self, plain: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if self._meshes.unsharded:
+        if self._dims.unsharded:
             return plain(query, key, value, *args, **kwargs)
         if query.dim() != 4 or key.shape[_HEADS] % self._axis.size:
             raise InvalidTrial(
@@ -53,9 +53,12 @@ class SplitAttention:
             )
         _note_use()
         whole = [
-            c.swap(x, self._axis, scatter=_HEADS, collect=_LENGTH) for x in (query, key, value)
+            c.all_to_all(x, self._axis, scatter=_HEADS, collect=_LENGTH)
+            for x in (query, key, value)
         ]
-        return c.swap(plain(*whole, *args, **kwargs), self._axis, scatter=_LENGTH, collect=_HEADS)
+        return c.all_to_all(
+            plain(*whole, *args, **kwargs), self._axis, scatter=_LENGTH, collect=_HEADS
+        )
 
     def split_between(self, blocks: Sequence[nn.Module]) -> None:
         """Gradients are later averaged over these ranks, so each part's is scaled up to count."""
@@ -63,7 +66,7 @@ class SplitAttention:
         for block in blocks:
             block.register_forward_pre_hook(self._split_tables, with_kwargs=True)
         gather = partial(
-            both_ways, forward=c.gather, backward=c.split_and_multiply, axis=self._axis
+            with_backward, forward=c.all_gather, backward=c.split_and_multiply, axis=self._axis
         )
         change_output(blocks[-1], partial(gather, dim=SEQUENCE_DIM))
 

@@ -22,8 +22,8 @@ from orchestrator.runtime.model.blocks import find_blocks, members, recompute
 from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.model.materialize import Materializer
 from orchestrator.runtime.parallel.context import SplitAttention
-from orchestrator.runtime.parallel.mesh import Meshes
-from orchestrator.runtime.parallel.pipeline import Pipeline, Post
+from orchestrator.runtime.parallel.mesh import ParallelDims
+from orchestrator.runtime.parallel.pipeline import Pipeline, StageChannel
 from orchestrator.runtime.parallel.rules import split_dims
 from orchestrator.runtime.parallel.stage import Stage
 from orchestrator.runtime.parallel.tensor import TensorParallel
@@ -34,10 +34,14 @@ class Layout:
     """Builds the workload too, since attention has to be split before its code is imported."""
 
     def __init__(
-        self, spec: Spec, meshes: Meshes, device: torch.device, post: Callable[[Any], Post] = Post
+        self,
+        spec: Spec,
+        dims: ParallelDims,
+        device: torch.device,
+        channel: Callable[[Any], StageChannel] = StageChannel,
     ) -> None:
-        self.spec, self.meshes, self.device = spec, meshes, device
-        self.attention = SplitAttention(meshes) if spec.degree("context") > 1 else None
+        self.spec, self.dims, self.device = spec, dims, device
+        self.attention = SplitAttention(dims) if spec.degree("context") > 1 else None
         if spec.parallel.get("vocab"):
             split_cross_entropy()
         self.workload = workload = assembly.build_workload(spec)
@@ -58,7 +62,7 @@ class Layout:
             self.tensor.slice(list(model.modules()))
         self._connect(blocks)
         if spec.degree("pipeline") > 1:
-            kept = self._cut(post)
+            kept = self._cut(channel)
             blocks = [block for block in blocks if block in kept]
         self._transform(blocks)
         if self.pipeline:
@@ -99,13 +103,13 @@ class Layout:
             self._head = linears[-1]
             rules.append({"match": f"{linears[-1]}.weight".lstrip("."), "spec": ["tensor"]})
         if not rules:
-            if self.meshes.asked_for:  # the workload shards itself
+            if self.dims.asked_for:  # the workload shards itself
                 return None
             raise InvalidTrial(
                 f"parallel.tensor={degree} needs parallel.rules: this workload ships none that "
                 "can be used"
             )
-        return TensorParallel(model, split_dims(model, rules, degree), self.meshes.whole)
+        return TensorParallel(model, split_dims(model, rules, degree), self.dims.whole)
 
     def _connect(self, blocks: Sequence[nn.Module]) -> None:
         if self.tensor:
@@ -128,7 +132,7 @@ class Layout:
         seeds.seed_host(0)
         batch = to_device(sample_batch(self.workload, min(self.spec.batch_size, 2)), self.device)
         modes = {module: module.training for module in model.modules()}
-        self.meshes.unsharded = True
+        self.dims.unsharded = True
         try:
             model.eval()
             result = torch.stack(
@@ -137,18 +141,18 @@ class Layout:
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
             return [result, *torch.autograd.grad(result, trained, materialize_grads=True)]
         finally:
-            self.meshes.unsharded = False
+            self.dims.unsharded = False
             for module, training in modes.items():
                 module.training = training
 
-    def _cut(self, post: Callable[[Any], Post]) -> set[nn.Module]:
+    def _cut(self, channel: Callable[[Any], StageChannel]) -> set[nn.Module]:
         """Returns the modules that stay on this stage."""
         named = self.workload.stages or self.workload.blocks
         units = find_blocks(self.model, named, "parallel.pipeline")
-        position, count = self.meshes.position["pipeline"], self.spec.degree("pipeline")
+        position, count = self.dims.position["pipeline"], self.spec.degree("pipeline")
         stage = Stage(self.model, units, position, count)
-        group = self.meshes.whole.get_group("pipeline")
-        self.pipeline = Pipeline(stage, post(group), self.spec.parallel["schedule"])
+        group = self.dims.whole.get_group("pipeline")
+        self.pipeline = Pipeline(stage, channel(group), self.spec.parallel["schedule"])
         return {module for unit in stage.own for module in unit.modules()}
 
     def _transform(self, blocks: list[nn.Module]) -> None:
@@ -185,4 +189,4 @@ class Layout:
     def _fully_shard(self, module: nn.Module) -> None:
         if self.spec.parallel["name"] == "fsdp":
             scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
-            fully_shard(module, mesh=self.meshes.for_fsdp, ignored_params=scalars)
+            fully_shard(module, mesh=self.dims.for_fsdp, ignored_params=scalars)

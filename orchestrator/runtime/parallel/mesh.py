@@ -14,7 +14,7 @@ from orchestrator.runtime.backend.torch_private import real_tensors
 AXES = ("pipeline", "data", "context", "tensor")
 
 
-class Meshes:
+class ParallelDims:
     """Made on first use, which all ranks reach together: each axis costs new process groups."""
 
     def __init__(self, spec: Spec, device_type: str) -> None:
@@ -36,19 +36,19 @@ class Meshes:
         return self._mesh({"rank": self._spec.world_size} | dict.fromkeys(AXES, 1), AXES)
 
     @cached_property
-    def sharers(self) -> DeviceMesh:
+    def data_parallel(self) -> DeviceMesh:
         """The ranks that hold the same parameters and average their gradients."""
-        return self._within({"sharers": self.sharer_count})
+        return self._within({"data_parallel": self.data_parallel_size})
 
     @cached_property
     def for_fsdp(self) -> DeviceMesh:
-        shard = self._spec.parallel.get("shard") or self.sharer_count
-        if shard == self.sharer_count:
-            return self.sharers
-        return self._within({"replicate": self.sharer_count // shard, "shard": shard})
+        shard = self._spec.parallel.get("shard") or self.data_parallel_size
+        if shard == self.data_parallel_size:
+            return self.data_parallel
+        return self._within({"replicate": self.data_parallel_size // shard, "shard": shard})
 
     @property
-    def sharer_count(self) -> int:
+    def data_parallel_size(self) -> int:
         return self.sizes["data"] * self.sizes["context"]
 
     def _within(self, inner: dict[str, int]) -> DeviceMesh:
@@ -62,11 +62,11 @@ class Meshes:
             return mesh if kept == names else mesh[kept]
 
 
-_trials: list[Meshes] = []
+_trials: list[ParallelDims] = []
 
 
-def set_trial_meshes(meshes: Meshes) -> None:
-    _trials[:] = [meshes]
+def set_current_dims(dims: ParallelDims) -> None:
+    _trials[:] = [dims]
 
 
 @contextmanager

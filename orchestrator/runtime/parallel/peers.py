@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from orchestrator.runtime.parallel import collectives as c
-from orchestrator.runtime.parallel.collectives import Axis, both_ways
+from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 
 
 @dataclass(frozen=True)
 class AxisPeers:
-    axis: Axis
+    axis: AxisGroup
 
     @property
     def size(self) -> int:
@@ -21,10 +21,10 @@ class AxisPeers:
         return self.axis.position
 
     def own_rows(self, whole: Tensor) -> Tensor:
-        return both_ways(whole, c.split, c.gather, self.axis)
+        return with_backward(whole, c.split, c.all_gather, self.axis)
 
     def all_rows(self, own: Tensor) -> Tensor:
-        return both_ways(own, c.gather, c.split, self.axis)
+        return with_backward(own, c.all_gather, c.split, self.axis)
 
     def shared(self, whole: Tensor) -> Tensor:
-        return both_ways(whole, c.keep, c.add_up, self.axis)
+        return with_backward(whole, c.identity, c.all_reduce, self.axis)

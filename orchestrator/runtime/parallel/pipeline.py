@@ -15,19 +15,19 @@ from orchestrator.runtime.backend.trees import fresh, shapes_of
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.stage import Stage
 
-Form = tuple[torch.Size, torch.dtype]
+TensorMeta = tuple[torch.Size, torch.dtype]
 
 
-class Post:
+class StageChannel:
     """The messages between stages that are not tensors. A plan has to stand in for these."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 
-    def send_form(self, form: Form) -> None:
-        dist.send_object_list([form], group=self.group, group_dst=self.group.rank() + 1)
+    def send_meta(self, meta: TensorMeta) -> None:
+        dist.send_object_list([meta], group=self.group, group_dst=self.group.rank() + 1)
 
-    def receive_form(self) -> Form:
+    def receive_meta(self) -> TensorMeta:
         message: list[Any] = [None]
         dist.recv_object_list(message, group=self.group, group_src=self.group.rank() - 1)
         return message[0]
@@ -40,11 +40,11 @@ class Post:
 
 
 class Pipeline:
-    def __init__(self, stage: Stage, post: Post, schedule: str) -> None:
-        self.stage, self.post, self._schedule = stage, post, schedule
-        self._index, self._count = post.group.rank(), post.group.size()
-        # The form of the arriving activation, for each shape of batch.
-        self._forms: dict[Hashable, Form | None] = {}
+    def __init__(self, stage: Stage, channel: StageChannel, schedule: str) -> None:
+        self.stage, self.channel, self._schedule = stage, channel, schedule
+        self._index, self._count = channel.group.rank(), channel.group.size()
+        # The shape and type of the arriving activation, for each shape of batch.
+        self._metas: dict[Hashable, TensorMeta | None] = {}
 
     def train(
         self,
@@ -56,7 +56,7 @@ class Pipeline:
     ) -> Tensor:
         count = len(batches)
         for batch in batches:
-            self._learn_form(recipe, batch)
+            self._learn_meta(recipe, batch)
         in_flight: list[tuple[Tensor | None, Tensor]] = []
         total = torch.zeros((), device=recipe.device)
 
@@ -101,13 +101,13 @@ class Pipeline:
 
     def infer(self, recipe: Recipe, batch: Any) -> Any:
         """None on every stage but the last."""
-        self._learn_form(recipe, batch)
+        self._learn_meta(recipe, batch)
         output = self._forward(recipe, batch, self._exchange(-1, None, self._inbox(recipe, batch)))
         self._exchange(+1, output, None)
         return output if self.stage.is_last else None
 
     def from_last_stage(self, loss: Tensor) -> Tensor:
-        dist.broadcast(loss, group=self.post.group, group_src=self._count - 1)
+        dist.broadcast(loss, group=self.channel.group, group_src=self._count - 1)
         return loss
 
     def _forward(self, recipe: Recipe, batch: Any, arrived: Tensor | None) -> Any:
@@ -116,14 +116,14 @@ class Pipeline:
         return self.stage.forward(lambda: recipe.forward(recipe.model, batch), arrived)
 
     def _inbox(self, recipe: Recipe, batch: Any) -> Tensor | None:
-        form = self._forms[shapes_of(batch)]
-        return form and torch.empty(form[0], dtype=form[1], device=recipe.device)
+        meta = self._metas[shapes_of(batch)]
+        return meta and torch.empty(meta[0], dtype=meta[1], device=recipe.device)
 
     @torch.no_grad()
-    def _learn_form(self, recipe: Recipe, batch: Any) -> None:
-        if (shapes := shapes_of(batch)) in self._forms:
+    def _learn_meta(self, recipe: Recipe, batch: Any) -> None:
+        if (shapes := shapes_of(batch)) in self._metas:
             return
-        self._forms[shapes] = None if self.stage.is_first else self.post.receive_form()
+        self._metas[shapes] = None if self.stage.is_first else self.channel.receive_meta()
         if self.stage.is_last:
             return
         buffers = {buffer: buffer.clone() for buffer in recipe.model.buffers()}
@@ -131,13 +131,13 @@ class Pipeline:
         output = self._forward(recipe, fresh(batch), None if inbox is None else inbox.zero_())
         for buffer, content in buffers.items():
             buffer.copy_(content)
-        self.post.send_form((output.shape, output.dtype))
+        self.channel.send_meta((output.shape, output.dtype))
 
     def _exchange(
         self, direction: int, send: Tensor | None, receive: Tensor | None
     ) -> Tensor | None:
         """Both in one batch: NCCL would deadlock on two neighbours that each send first."""
-        peer, group = self._index + direction, self.post.group
+        peer, group = self._index + direction, self.channel.group
         if not 0 <= peer < self._count:
             return None
         operations = [

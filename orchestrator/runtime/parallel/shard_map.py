@@ -24,11 +24,11 @@ from orchestrator.runtime.backend.torch_private import (
     write_count,
 )
 from orchestrator.runtime.parallel import collectives as c
-from orchestrator.runtime.parallel.collectives import Axis, both_ways
+from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 from orchestrator.runtime.parallel.rules import P, match_rules
 
 AxisNames = str | Sequence[str]
-_AXES: ContextVar[dict[str, Axis]] = ContextVar("axes")
+_AXES: ContextVar[dict[str, AxisGroup]] = ContextVar("axes")
 
 
 def shard_map(
@@ -50,7 +50,7 @@ def shard_map(
         return functools.partial(shard_map, **settings, check_replicated=check_replicated)
     if not mesh.mesh_dim_names:
         raise OrchestratorError("shard_map needs a mesh with mesh_dim_names")
-    axes = {name: Axis.of(mesh, name) for name in mesh.mesh_dim_names}
+    axes = {name: AxisGroup.of(mesh, name) for name in mesh.mesh_dim_names}
 
     def mapped(*arguments: Any) -> Any:
         with ExitStack() as stack:
@@ -67,9 +67,13 @@ def shard_map(
 def psum(x: Any, axis_name: AxisNames) -> Any:
     """The sum over the axis's ranks, of each tensor or number in `x`."""
 
-    def add(value: Any, axis: Axis) -> Any:
+    def add(value: Any, axis: AxisGroup) -> Any:
         is_tensor = isinstance(value, Tensor)
-        return both_ways(value, c.add_up, c.add_up, axis) if is_tensor else value * axis.size
+        return (
+            with_backward(value, c.all_reduce, c.all_reduce, axis)
+            if is_tensor
+            else value * axis.size
+        )
 
     return pytree.tree_map(lambda value: functools.reduce(add, _named(axis_name), value), x)
 
@@ -82,7 +86,7 @@ def all_gather(x: Tensor, axis_name: AxisNames, *, axis: int = 0, tiled: bool = 
     """Every rank's `x`, stacked along a new dimension `axis`, or concatenated if `tiled`."""
     x = x if tiled else x.unsqueeze(axis)
     for along in reversed(_named(axis_name)):
-        x = both_ways(x, c.gather, c.add_and_split, along, axis)
+        x = with_backward(x, c.all_gather, c.reduce_scatter, along, axis)
     return x
 
 
@@ -96,7 +100,7 @@ def psum_scatter(
             f"{psum(1, axis_name)} ranks of {axis_name!r}; pass tiled=True to split it"
         )
     for along in _named(axis_name):
-        x = both_ways(x, c.add_and_split, c.gather, along, scatter_dimension)
+        x = with_backward(x, c.reduce_scatter, c.all_gather, along, scatter_dimension)
     return x if tiled else x.squeeze(scatter_dimension)
 
 
@@ -106,7 +110,7 @@ def axis_index(axis_name: AxisNames) -> int:
     )
 
 
-def _named(names: AxisNames) -> list[Axis]:
+def _named(names: AxisNames) -> list[AxisGroup]:
     if (axes := _AXES.get(None)) is None:
         raise OrchestratorError("collectives by axis name work only inside shard_map")
     for name in (names := [names] if isinstance(names, str) else names):
@@ -137,7 +141,7 @@ def _map(visit: Callable[[str, Any, Any], Any], where: str, specs: Any, values: 
 
 
 class _Call:
-    def __init__(self, axes: dict[str, Axis], stack: ExitStack, check: bool) -> None:
+    def __init__(self, axes: dict[str, AxisGroup], stack: ExitStack, check: bool) -> None:
         self._axes, self._stack, self._check = axes, stack, check
         self._sizes = {name: axis.size for name, axis in axes.items()}
         self._entrances: set[Any] = set()
@@ -155,9 +159,9 @@ class _Call:
         spec.check(where, value.shape, self._sizes, whole=False)
         for axis in self._unused(spec):
             self._compare(where, value, axis)
-            value = both_ways(value, c.keep, c.divide, axis)
+            value = with_backward(value, c.identity, c.divide, axis)
         for dim, name in reversed(spec.splits):
-            value = both_ways(value, c.gather, c.split, self._axes[name], dim)
+            value = with_backward(value, c.all_gather, c.split, self._axes[name], dim)
         return value
 
     def check_closed(self, results: Any) -> None:
@@ -179,9 +183,9 @@ class _Call:
         value = value.full_tensor() if isinstance(value, DTensor) else value
         spec.check(where, value.shape, self._sizes)
         for dim, name in spec.splits:
-            value = both_ways(value, c.split, c.gather, self._axes[name], dim)
+            value = with_backward(value, c.split, c.all_gather, self._axes[name], dim)
         for axis in self._unused(spec):
-            value = both_ways(value, c.keep, c.add_up, axis)
+            value = with_backward(value, c.identity, c.all_reduce, axis)
         value = value.clone()  # the body may change it in place
         self._entrances.add(value.grad_fn)
         return value
@@ -222,25 +226,25 @@ class _Call:
         for axis in self._unused(spec):
             self._compare(where, shard, axis)
             if shard.is_floating_point() and axis.size > 1:
-                shard = c.add_up(shard, axis, 0) / axis.size
+                shard = c.all_reduce(shard, axis, 0) / axis.size
         for dim, name in reversed(spec.splits):
-            shard = c.gather(shard, self._axes[name], dim)
+            shard = c.all_gather(shard, self._axes[name], dim)
         whole.copy_(shard)
 
-    def _compare(self, where: str, value: Tensor, axis: Axis) -> None:
+    def _compare(self, where: str, value: Tensor, axis: AxisGroup) -> None:
         if not (self._check and has_values(value)):
             return
-        copies = c.gather(value.detach()[None], axis, 0)
+        copies = c.all_gather(value.detach()[None], axis, 0)
         # Every rank of the mesh must reach the same verdict, or some would wait for the others.
         differs = (~torch.isclose(copies, copies[0], equal_nan=True)).any().float()
         for along in self._axes.values():
-            differs = c.add_up(differs, along, 0)
+            differs = c.all_reduce(differs, along, 0)
         if differs:
             raise OrchestratorError(
                 f"{where} is declared replicated over '{axis.name}', but differs between its "
                 "ranks; apply psum or pmean, or name the axis in its spec"
             )
 
-    def _unused(self, spec: P) -> list[Axis]:
+    def _unused(self, spec: P) -> list[AxisGroup]:
         used = {name for _, name in spec.splits}
         return [axis for name, axis in self._axes.items() if name not in used]

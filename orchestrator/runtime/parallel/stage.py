@@ -29,7 +29,7 @@ class Stage:
     ) -> None:
         if len(units) < count:
             raise InvalidTrial(
-                f"parallel.pipeline={count}, but the model has {len(units)} blocks to deal out"
+                f"parallel.pipeline={count}, but the model has {len(units)} blocks to divide"
             )
         self.is_first, self.is_last = index == 0, index == count - 1
         start, end = (-(-len(units) * edge // count) for edge in (index, index + 1))

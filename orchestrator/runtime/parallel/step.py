@@ -13,7 +13,7 @@ from orchestrator.runtime.capture.graphs.devices import graphs_for
 from orchestrator.runtime.capture.modes.compile import compile_notes
 from orchestrator.runtime.capture.modes.eager import EagerStep, needs_closure
 from orchestrator.runtime.capture.step import mean
-from orchestrator.runtime.capture.update.captured import Update
+from orchestrator.runtime.capture.update.captured import CapturedUpdate
 from orchestrator.runtime.capture.update.static import ADVICE, LossScale, gradient_factor
 from orchestrator.runtime.model.assembly import build_recipe
 from orchestrator.runtime.parallel.layout import Layout
@@ -22,7 +22,7 @@ from orchestrator.runtime.parallel.weights import Piece, Weights
 
 class ShardedStep(EagerStep):
     def __init__(self, layout: Layout, weights: Weights) -> None:
-        group = weights.sharers if weights.uses_ddp else None
+        group = weights.data_parallel if weights.uses_ddp else None
         held = [piece.weight for piece in weights.pieces]
         recipe = build_recipe(layout.spec, layout.workload, held, group)
         recipe.loss = layout.loss
@@ -36,9 +36,9 @@ class ShardedStep(EagerStep):
         self._scale = LossScale(recipe.device) if recipe.precision == "fp16" else None
         self._needs_norm = self._scale is not None or recipe.clip_grad_norm is not None
         self._graphs = graphs_for(recipe.device, "harvest", compiled=False)
-        self._update: Update | None = None
+        self._update: CapturedUpdate | None = None
         if self._mode == "harvest":
-            self._update = Update(recipe, self._graphs, self.grad_norm)
+            self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm)
             self._scale = self._update.scale
         self._squares = torch.zeros((), device=recipe.device)
 
@@ -116,16 +116,16 @@ class ShardedStep(EagerStep):
                     return
         self._optimizer.step()
 
-    def _harvested_update(self, update: Update, pieces: list[Piece]) -> None:
+    def _harvested_update(self, update: CapturedUpdate, pieces: list[Piece]) -> None:
         gradients: dict[Tensor, Any] = {piece.weight: piece.weight.grad for piece in pieces}
         self.recipe.model.zero_grad()
         self.recipe.copies = self.recipe.copies or {piece.weight: piece.copies for piece in pieces}
         update.begin_step(weights_may_have_changed=False)
-        tail = update.tail or update.hold(gradients)
-        if gradients.keys() != set(tail.parameters):
+        static = update.static or update.hold(gradients)
+        if gradients.keys() != set(static.parameters):
             raise InvalidTrial(
                 "capture=harvest needs the same parameters to get a gradient in every step. "
                 + ADVICE
             )
-        tail.receive(gradients, add=False)
+        static.receive(gradients, add=False)
         update.finish_step()

@@ -22,7 +22,7 @@ from torch.nn.utils import parametrize
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import has_values
 from orchestrator.runtime.parallel import collectives as c
-from orchestrator.runtime.parallel.collectives import Axis, both_ways
+from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 from orchestrator.runtime.parallel.hidden import change_input, change_output
 from orchestrator.runtime.parallel.peers import AxisPeers
 
@@ -34,7 +34,7 @@ class _Column:
     """A layer split by outputs."""
 
     layer: nn.Linear
-    axis: Axis
+    axis: AxisGroup
     split_bias: bool
     # Its outputs stay split until a layer that is split by inputs takes them.
     local: bool = False
@@ -45,16 +45,16 @@ class _Column:
 
     def forward(self, x: Tensor) -> Tensor:
         if self.input == "whole":
-            x = both_ways(x, c.keep, c.add_up, self.axis)
+            x = with_backward(x, c.identity, c.all_reduce, self.axis)
         elif self.input == "sequence":
             x = gather_sequence(x, self.axis)
         bias: Tensor | None = self.layer.bias
         if bias is not None and not self.split_bias:
-            bias = both_ways(bias, c.split, c.gather, self.axis)
+            bias = with_backward(bias, c.split, c.all_gather, self.axis)
         y = F.linear(x, self.layer.weight, bias)
         if self.logits_on is not None:
             return DTensor.from_local(y, self.logits_on, [Shard(y.dim() - 1)])
-        return y if self.local else both_ways(y, c.gather, c.split, self.axis, -1)
+        return y if self.local else with_backward(y, c.all_gather, c.split, self.axis, -1)
 
 
 @dataclass
@@ -62,47 +62,49 @@ class _Row:
     """A layer split by inputs."""
 
     layer: nn.Linear
-    axis: Axis
+    axis: AxisGroup
     splits_sequence: bool = False
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.layer.weight.shape[1]:
-            x = both_ways(x, c.split, c.gather, self.axis, -1)
+            x = with_backward(x, c.split, c.all_gather, self.axis, -1)
         y = F.linear(x, self.layer.weight)
         if self.splits_sequence:
-            y = both_ways(y, c.add_and_split, c.gather, self.axis, SEQUENCE_DIM)
+            y = with_backward(y, c.reduce_scatter, c.all_gather, self.axis, SEQUENCE_DIM)
         else:
-            y = both_ways(y, c.add_up, c.keep, self.axis)
+            y = with_backward(y, c.all_reduce, c.identity, self.axis)
         return y if self.layer.bias is None else y + self.layer.bias.to(y.dtype)
 
 
 class _Gathered(nn.Module):
-    def __init__(self, axis: Axis, dim: int) -> None:
+    def __init__(self, axis: AxisGroup, dim: int) -> None:
         super().__init__()
         self.axis, self.dim = axis, dim
 
     def forward(self, shard: Tensor) -> Tensor:
-        return both_ways(shard, c.gather, c.split, self.axis, self.dim)
+        return with_backward(shard, c.all_gather, c.split, self.axis, self.dim)
 
 
-def gather_sequence(x: Tensor, axis: Axis) -> Tensor:
-    return both_ways(x, c.gather, c.add_and_split, axis, SEQUENCE_DIM)
+def gather_sequence(x: Tensor, axis: AxisGroup) -> Tensor:
+    return with_backward(x, c.all_gather, c.reduce_scatter, axis, SEQUENCE_DIM)
 
 
-def _look_up_own_rows(layer: nn.Embedding, axis: Axis, tokens: Tensor) -> Tensor:
+def _look_up_own_rows(layer: nn.Embedding, axis: AxisGroup, tokens: Tensor) -> Tensor:
     rows = len(layer.weight)
     own = tokens - axis.position * rows
     found = F.embedding(own.clamp(0, rows - 1), layer.weight)
     if layer.padding_idx is not None:  # its row gets no gradient
         found = torch.where((tokens == layer.padding_idx)[..., None], found.detach(), found)
-    return both_ways(found * ((own >= 0) & (own < rows))[..., None], c.add_up, c.keep, axis)
+    return with_backward(
+        found * ((own >= 0) & (own < rows))[..., None], c.all_reduce, c.identity, axis
+    )
 
 
 class TensorParallel:
     def __init__(self, model: nn.Module, dims: dict[str, int], mesh: DeviceMesh) -> None:
         """`dims` gives the split dimension for every name of each sharded parameter."""
         self._model, self.dims, self._mesh = model, dims, mesh
-        self.axis = Axis.of(mesh, "tensor")
+        self.axis = AxisGroup.of(mesh, "tensor")
         self._sliced: set[Tensor] = set()
         self._layers: dict[str, _Column | _Row] = {}
         self._others: list[tuple[nn.Module, str, int]] = []
@@ -168,10 +170,10 @@ class TensorParallel:
     def split_sequence(self, blocks: Sequence[nn.Module]) -> set[str]:
         """Returns the replicated parameters that then see only part of the sequence."""
         split = partial(
-            both_ways, forward=c.split, backward=c.gather, axis=self.axis, dim=SEQUENCE_DIM
+            with_backward, forward=c.split, backward=c.all_gather, axis=self.axis, dim=SEQUENCE_DIM
         )
         change_input(blocks[0], split)
-        change_output(blocks[-1], partial(split, forward=c.gather, backward=c.split))
+        change_output(blocks[-1], partial(split, forward=c.all_gather, backward=c.split))
         inside = {module for block in blocks for module in block.modules()}
         complete: set[str] = set()
         gathering: set[nn.Module] = set()
@@ -232,7 +234,7 @@ class TensorParallel:
         scale = max(float(tensor.abs().max()) for tensor in expected[1:])
         pairs = zip(found, expected, strict=True)
         wrong = not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3 * scale) for a, b in pairs)
-        return not c.add_up(expected[0].new_tensor(float(wrong)), self.axis, 0)
+        return not c.all_reduce(expected[0].new_tensor(float(wrong)), self.axis, 0)
 
 
 def _join(path: str, name: str) -> str:

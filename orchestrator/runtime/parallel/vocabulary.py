@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from orchestrator.runtime.parallel import collectives as c
-from orchestrator.runtime.parallel.collectives import Axis, both_ways
+from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 
 
 def split_cross_entropy() -> None:
@@ -24,14 +24,14 @@ def split_cross_entropy() -> None:
         usual = {"weight": None, "reduction": "mean", "label_smoothing": 0.0}
         simple = not args and all(options.get(key, value) == value for key, value in usual.items())
         if simple and input.placements == (Shard(1),) and target.dim() == 1:
-            axis = Axis.of(input.device_mesh, "tensor")
+            axis = AxisGroup.of(input.device_mesh, "tensor")
             return _mean_loss(input.to_local(), target, axis, options.get("ignore_index", -100))
         return plain(input.full_tensor(), target, *args, **options)
 
     F.cross_entropy = cross_entropy
 
 
-def _mean_loss(logits: Tensor, target: Tensor, axis: Axis, ignored: int) -> Tensor:
+def _mean_loss(logits: Tensor, target: Tensor, axis: AxisGroup, ignored: int) -> Tensor:
     logits, classes = logits.float(), logits.shape[1]
     own = target - axis.position * classes
     chosen = logits.gather(1, own.clamp(0, classes - 1)[:, None])[:, 0] * (
@@ -39,6 +39,6 @@ def _mean_loss(logits: Tensor, target: Tensor, axis: Axis, ignored: int) -> Tens
     )
     # Two numbers a row travel, in place of the row.
     both = torch.stack([logits.logsumexp(1), chosen])[None]
-    normalisers, chosen = both_ways(both, c.gather, c.split, axis).unbind(1)
+    normalisers, chosen = with_backward(both, c.all_gather, c.split, axis).unbind(1)
     counted = target != ignored
     return ((normalisers.logsumexp(0) - chosen.sum(0)) * counted).sum() / counted.sum()

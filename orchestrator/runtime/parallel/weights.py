@@ -32,27 +32,29 @@ class Piece:
 class Weights:
     def __init__(self, layout: Layout, *, use_ddp: bool) -> None:
         """Without `use_ddp`, gradients that DDP would average are averaged after backward."""
-        self._layout, meshes = layout, layout.meshes
+        self._layout, dims = layout, layout.dims
         self._trained = {
             name if name in layout.shapes else _PARAMETRIZED.sub(r"\1", name): parameter
             for name, parameter in layout.model.named_parameters()
             if parameter.requires_grad
         }
-        self.sharers = meshes.sharers.get_group() if meshes.sharer_count > 1 else None
+        self.data_parallel = dims.data_parallel.get_group() if dims.data_parallel_size > 1 else None
         kind = layout.spec.parallel["name"]
         self.suits_ddp = kind != "fsdp" and layout.pipeline is None
         self.uses_ddp = use_ddp and self.suits_ddp
-        self._hands: list[list[Tensor]] = []
-        if kind == "zero1" and self.sharers is not None:
-            self._hands = buckets.deal(list(self._trained.values()), self.sharers.size())
-            if not all(self._hands):
+        self._partitions: list[list[Tensor]] = []
+        if kind == "zero1" and self.data_parallel is not None:
+            self._partitions = buckets.partition(
+                list(self._trained.values()), self.data_parallel.size()
+            )
+            if not all(self._partitions):
                 raise InvalidTrial(
-                    f"parallel=zero1 deals whole tensors: {len(self._trained)} are too few for "
-                    f"{self.sharers.size()} ranks; use parallel=fsdp"
+                    f"parallel=zero1 partitions whole tensors: {len(self._trained)} are too few for "
+                    f"{self.data_parallel.size()} ranks; use parallel=fsdp"
                 )
         own = set(
-            self._hands[self.sharers.rank()]
-            if self._hands and self.sharers
+            self._partitions[self.data_parallel.rank()]
+            if self._partitions and self.data_parallel
             else self._trained.values()
         )
         self.pieces = [self._piece(name, p) for name, p in self._trained.items() if p in own]
@@ -65,12 +67,12 @@ class Weights:
             self._sum_over_stages()
         found = {name: p.grad for name, p in self._trained.items() if p.grad is not None}
         if partial := [local(g) for name, g in found.items() if name in layout.partial_names]:
-            buckets.all_reduce(partial, layout.meshes.whole.get_group("tensor"))
-        if self.sharers is not None and not self.uses_ddp:
+            buckets.all_reduce(partial, layout.dims.whole.get_group("tensor"))
+        if self.data_parallel is not None and not self.uses_ddp:
             options = layout.spec.parallel
             buckets.all_reduce(
                 [gradient for gradient in found.values() if not isinstance(gradient, DTensor)],
-                self.sharers,
+                self.data_parallel,
                 average=True,
                 bucket_mb=options.get("bucket_mb") or 25,
                 wire=LOW_PRECISION.get(options.get("compress", "")),
@@ -81,30 +83,34 @@ class Weights:
 
     def share(self) -> None:
         """Under ZeRO, each rank hands out the weights that it has updated."""
-        for owner, hand in enumerate(self._hands):
-            assert self.sharers is not None
-            buckets.broadcast(hand, self.sharers, owner)
+        for owner, part in enumerate(self._partitions):
+            assert self.data_parallel is not None
+            buckets.broadcast(part, self.data_parallel, owner)
 
     def _sum_over_stages(self) -> None:
         """For a weight that several stages use, such as an embedding tied to the output."""
         assert self._layout.pipeline is not None
-        post = self._layout.pipeline.post
+        channel = self._layout.pipeline.channel
         if self._between_stages is None:
-            shared = post.shared({name for name, p in self._trained.items() if p.grad is not None})
+            shared = channel.shared(
+                {name for name, p in self._trained.items() if p.grad is not None}
+            )
             self._between_stages = [p for name, p in self._trained.items() if name in shared]
             for piece in self.pieces:
-                piece.copies *= post.group.size() if piece.name in shared else 1
+                piece.copies *= channel.group.size() if piece.name in shared else 1
         gradients = []
         for parameter in self._between_stages:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        buckets.all_reduce(gradients, post.group)
+        buckets.all_reduce(gradients, channel.group)
 
     def _piece(self, name: str, parameter: Tensor) -> Piece:
         layout = self._layout
         offsets = [0] * parameter.dim()
-        copies = layout.meshes.sizes["tensor"] * (1 if self._hands else layout.meshes.sharer_count)
+        copies = layout.dims.sizes["tensor"] * (
+            1 if self._partitions else layout.dims.data_parallel_size
+        )
         if layout.tensor and (dim := layout.tensor.dims.get(name)) is not None:
             offsets[dim] = layout.tensor.axis.position * parameter.shape[dim]
             copies //= layout.tensor.axis.size

@@ -37,7 +37,7 @@ def analyse(trainer: Trainer, timed: range, step_time: float) -> dict[str, Any]:
         phases = time_phases(trainer)
         report["profile"] = profile_step(trainer) | {"steps": phases} | _of_the_model(trainer)
     report["flops"] = flops_of_replica(trainer, timed, notes)
-    distributed.least(0, trainer.device)  # a peak is measured with the other ranks at rest
+    distributed.barrier(trainer.device)  # a peak is measured with the other ranks at rest
     return report | {"peak": peak_of(trainer.spec, trainer.device)}
 
 
@@ -62,7 +62,7 @@ def _energy(trainer: Trainer, step_time: float, notes: list[str]) -> float | Non
             trainer.compute(fresh(batches))
         distributed.synchronize(trainer.device)
 
-    steps = distributed.least(energy.steps_in_window(step_time), trainer.device)
+    steps = distributed.all_min(energy.steps_in_window(step_time), trainer.device)
     return meter.joules_per_step(repeat_one_step, steps)
 
 

@@ -14,7 +14,7 @@ def measure_collective(spec: Spec, device: torch.device) -> dict[str, Any]:
     collective = assembly.call_target("workload", spec.workload)
     collective.check()
     time_calls(collective, spec.measure.warmup, device)
-    distributed.least(0, device)
+    distributed.barrier(device)
     size = collective.whole.nbytes
     return {
         "step_times_s": time_calls(collective, spec.measure.steps, device),

@@ -108,7 +108,7 @@ class _Run:
         durations = []
         while trainer.steps_taken < end:
             prepared = trainer.feed.prepare(range(trainer.steps_taken, end))
-            durations += self._back_to_back(distributed.least(prepared, trainer.device))
+            durations += self._back_to_back(distributed.all_min(prepared, trainer.device))
         return durations
 
     def steps_without_capturing(self, count: int) -> tuple[list[float], range, float]:
@@ -126,7 +126,7 @@ class _Run:
                 waited = trainer.feed.waited - waited
             if attempt:
                 del self._losses[kept:]  # they are no part of the curve that other trials have
-            if distributed.least(len(self.capturing) == captured, trainer.device):
+            if distributed.all_min(len(self.capturing) == captured, trainer.device):
                 return durations, timed, waited
         raise InvalidTrial(
             f"capture={trainer.spec.capture['name']} was still capturing or compiling after "

@@ -14,12 +14,12 @@ from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Script
-from orchestrator.driver.search.remeasure import hold_finals
+from orchestrator.driver.search.remeasure import remeasure_leaders
 from orchestrator.driver.search.tune import derive
 from orchestrator.driver.search.tune.effects import effects
 from orchestrator.driver.search.tune.proposer import Proposer
 from orchestrator.driver.search.tune.screen import Screen
-from orchestrator.driver.trial.lifecycle import conduct
+from orchestrator.driver.trial.lifecycle import run_trial
 
 USUAL_BUDGET = 24
 # A first run this far behind a finished trial, in every objective, is not repeated.
@@ -62,7 +62,7 @@ class Search:
             raise ConfigError(f"no configuration can run. {causes}")
         like_for_like = campaign.ranked(self._has_the_base_batch).best
         also = [like_for_like] if self._derived and like_for_like else []
-        hold_finals(campaign, also, break_ties=self._may_overrun)
+        remeasure_leaders(campaign, also, break_ties=self._may_overrun)
         self._study.search = {
             "size": self._space.size,
             "skipped": dict(skipped),
@@ -123,7 +123,7 @@ class Search:
                 self._skipped[place] = reason
             elif self._has_time():
                 self._campaign.observer.introduce(point)
-                trial = yield from conduct(point, enough=self._is_a_clear_loser)
+                trial = yield from run_trial(point, enough=self._is_a_clear_loser)
                 return self._tell(place, self._campaign.record(spec, trial))
             self._proposer.tell(place, [])
             if not self._has_time():

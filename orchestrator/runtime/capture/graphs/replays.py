@@ -138,7 +138,9 @@ class Replays:
             return graph.recording.result, graph.replay()[: len(graph.recording.outputs)]
         if (outputs := self._replay(graph)) is None:
             guard = next(guard for guard in graph.recording.guards if not guard.early)
-            raise Hazard("it branches on a value that its replay computes otherwise", guard.place)
+            raise Hazard(
+                "it branches on a value that its replay computes otherwise", guard.location
+            )
         return graph.recording.result, outputs
 
     def _is_trusted(self, graph: _Graph) -> bool:
@@ -266,7 +268,7 @@ class Replays:
             for guard, other in zip(recording.guards, graph.recording.guards, strict=False):
                 if guard.value != other.value:
                     raise Hazard(
-                        f"a value that it reads on the host comes out in {cause}", guard.place
+                        f"a value that it reads on the host comes out in {cause}", guard.location
                     )
         values = shape.graphs[-1].values.items()
         odd = next(batch.values[i] for i, key in values if _key_of(batch.values[i]) != key)

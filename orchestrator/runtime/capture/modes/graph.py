@@ -1,7 +1,7 @@
 """capture=graph and capture=fused: the whole step, recorded and replayed.
 
-A micro-batch's forward and backward are one graph and the tail is another. Guards and hooks come
-between them, and one tail serves every shape of batch and any number of micro-batches.
+A micro-batch's forward and backward are one graph and the update is another. Guards and hooks come
+between them, and one update serves every shape of batch and any number of micro-batches.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from orchestrator.runtime.capture.modes.ddp import (
 from orchestrator.runtime.capture.recording.hazards import Hazard
 from orchestrator.runtime.capture.recording.recording import Recording
 from orchestrator.runtime.capture.step import Step, mean
-from orchestrator.runtime.capture.update.captured import Update
-from orchestrator.runtime.capture.update.static import Tail
+from orchestrator.runtime.capture.update.captured import CapturedUpdate
+from orchestrator.runtime.capture.update.static import StaticUpdate
 from orchestrator.runtime.flops.counter import is_counting
 from orchestrator.runtime.model.recipe import Recipe
 
@@ -103,7 +103,7 @@ class GraphStep(_ReplayedStep):
         super().__init__(recipe, mode)
         start_from_the_same_weights(recipe, model_too=True)
         reduce = None if recipe.group is None else self._all_reduce
-        self._update = Update(recipe, self._graphs, self.grad_norm, reduce)
+        self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm, reduce)
         self._trained: list[Tensor] = []
         # Leaves that this optimizer does not train, such as a GAN's other network.
         self._others: dict[Tensor, int] = {}
@@ -112,7 +112,7 @@ class GraphStep(_ReplayedStep):
 
     @property
     def captures(self) -> int:
-        # The first tail is made along with the first graph.
+        # The first update is made along with the first graph.
         return super().captures + max(0, self._update.captures - 1)
 
     @property
@@ -124,18 +124,18 @@ class GraphStep(_ReplayedStep):
         update, count = self._update, len(batches)
         if update.begin_step(weights_may_have_changed=self._replays.follow()):
             self._replays.clear()
-        if update.tail is None:
+        if update.static is None:
             self._trained, own = self.recipe.trained(), set(self.recipe.model.parameters())
             self._outside[:] = [weight for weight in self.recipe.held() if weight not in own]
-        if self._hooked or update.tail is None or self._hooks_seen != hooks_registered():
+        if self._hooked or update.static is None or self._hooks_seen != hooks_registered():
             self._hooks_seen = hooks_registered()
             self._hooked = any(map(ACCUMULATION_HOOKS, self._trained))
-        if self._hooked and update.tail is not None:
-            update.tail.attach()
+        if self._hooked and update.static is not None:
+            update.static.attach()
         losses, reached = [], set[int]()
         with torch.no_grad():
-            if count > 1 and update.tail is not None:
-                update.tail.zero()
+            if count > 1 and update.static is not None:
+                update.static.zero()
             for position, batch in enumerate(batches):
                 self._begin_micro_batch(position)
                 loss, reach = self._micro_batch(batch, count)
@@ -144,7 +144,9 @@ class GraphStep(_ReplayedStep):
                 if self._hooked:
                     reached -= self._run_hooks(reach)
             if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
-                torch._foreach_div_(cast(Tail, update.tail).gradients, self.recipe.replicas)
+                torch._foreach_div_(
+                    cast(StaticUpdate, update.static).gradients, self.recipe.replicas
+                )
             update.finish_step(self._unreached(reached))
         return mean(losses)
 
@@ -167,7 +169,7 @@ class GraphStep(_ReplayedStep):
 
     def _backward(self, shares: int, add: bool, batch: Any) -> tuple[Tensor, list[Tensor], _Reach]:
         # Before the loss runs, since it may ask for a gradient of the batch for its own use.
-        given = {t: place for place, t in enumerate(Tree(batch).tensors) if t.requires_grad}
+        given = {t: location for location, t in enumerate(Tree(batch).tensors) if t.requires_grad}
         trained = {parameter: position for position, parameter in enumerate(self._trained)}
         with torch.enable_grad():
             loss = scaled = self._forward(batch)
@@ -178,13 +180,13 @@ class GraphStep(_ReplayedStep):
             others = [p for p in _leaves(scaled) if p not in trained and self._outlives_the_step(p)]
             found = self._gradients(scaled, [*trained, *others, *given])
         own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
-        tail = self._update.tail
-        fits = tail is not None and own.keys() <= set(tail.parameters)
+        static = self._update.static
+        fits = static is not None and own.keys() <= set(static.parameters)
         if not fits and is_counting():  # no recording will be adopted
-            tail, fits = self._update.hold(own), True
+            static, fits = self._update.hold(own), True
             self._replays.clear()
-        if tail is not None and fits:
-            tail.receive(own, add=add)
+        if static is not None and fits:
+            static.receive(own, add=add)
         reach = _Reach(
             tuple(trained[parameter] for parameter in own),
             tuple(self._others.setdefault(p, len(self._others)) for p in others if p in found),
@@ -207,17 +209,17 @@ class GraphStep(_ReplayedStep):
         return isinstance(leaf, nn.Parameter) or self._replays.changes.watch.has(leaf)
 
     def _outboxes(self) -> list[Tensor]:
-        return self._update.tail.outboxes if self._update.tail else []
+        return self._update.static.outboxes if self._update.static else []
 
     def _adopt(self, recording: Recording) -> bool:
-        """Makes room in the tail for the gradients that this recording computes."""
+        """Makes room in the update for the gradients that this recording computes."""
         reached = [self._trained[position] for position in recording.result.values[-1].trained]
-        tail = self._update.tail
-        if tail is not None and set(reached) == set(tail.parameters):
+        static = self._update.static
+        if static is not None and set(reached) == set(static.parameters):
             return True
-        if tail is not None:
+        if static is not None:
             self._check_may_vary(recording)
-            if set(reached) <= set(tail.parameters):
+            if set(reached) <= set(static.parameters):
                 return True
         elif self._agreed is None or set(self._agreed) != set(self._trained):
             check_same_parameters(self.recipe, recording.result.values[-1].trained)
@@ -228,10 +230,10 @@ class GraphStep(_ReplayedStep):
     def _check_may_vary(self, recording: Recording) -> None:
         cause = "which parameters get a gradient"
         for guard in (guard for guard in recording.guards if guard.by_chance):
-            raise Hazard(f"a random draw decides {cause}", guard.place)
+            raise Hazard(f"a random draw decides {cause}", guard.location)
         if self.recipe.group is not None:
-            place = recording.guards[-1].place if recording.guards else ()
-            raise Hazard(f"{cause} varies, so the ranks would not average the same ones", place)
+            location = recording.guards[-1].location if recording.guards else ()
+            raise Hazard(f"{cause} varies, so the ranks would not average the same ones", location)
 
     def _hand_over(self, reach: _Reach, gradients: Sequence[Tensor], batch: Tree) -> None:
         """As `backward` would, for another optimizer or for what computed the batch."""
@@ -254,18 +256,18 @@ class GraphStep(_ReplayedStep):
             parameter = self._trained[position]
             for hook in list((ACCUMULATION_HOOKS(parameter) or {}).values()):
                 hook(parameter)
-        cleared = set(cast(Tail, self._update.tail).take_back_gradients())
+        cleared = set(cast(StaticUpdate, self._update.static).take_back_gradients())
         return {position for position in reach.trained if self._trained[position] in cleared}
 
     def _unreached(self, reached: set[int]) -> set[Tensor]:
-        held = cast(Tail, self._update.tail).parameters
+        held = cast(StaticUpdate, self._update.static).parameters
         if len(reached) == len(held):
             return set()
         return set(held) - {self._trained[position] for position in reached}
 
     def _all_reduce(self) -> None:
         self._begin("communication")
-        cast(Tail, self._update.tail).all_reduce()
+        cast(StaticUpdate, self._update.static).all_reduce()
         self._begin("optimizer")
 
 

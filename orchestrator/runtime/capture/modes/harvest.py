@@ -1,6 +1,6 @@
 """capture=harvest: forward and backward as they are, then a replay of the short kernels after them.
 
-capture=compile_harvest also compiles both, and the tail.
+capture=compile_harvest also compiles both, and the update.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from orchestrator.runtime.backend.torch_private import write_count
 from orchestrator.runtime.capture.graphs.devices import graphs_for
 from orchestrator.runtime.capture.modes.compile import compile_notes, compiled_loss
 from orchestrator.runtime.capture.modes.eager import EagerStep
-from orchestrator.runtime.capture.update.captured import Update
-from orchestrator.runtime.capture.update.static import Tail
+from orchestrator.runtime.capture.update.captured import CapturedUpdate
+from orchestrator.runtime.capture.update.static import StaticUpdate
 from orchestrator.runtime.model.recipe import Recipe
 
 
@@ -28,7 +28,7 @@ class HarvestedStep(EagerStep):
         self._graphs = graphs_for(recipe.device, mode, compiled=self._compiles)
         loss = compiled_loss(recipe, mode) if self._compiles else None
         super().__init__(recipe, loss=loss, own_gradients=True)
-        self._update = Update(recipe, self._graphs, self.grad_norm)
+        self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm)
         self._unused: list[Tensor] = []
 
     @property
@@ -40,8 +40,8 @@ class HarvestedStep(EagerStep):
         return float(self._update.scale.value) if self._update.scale else 1.0
 
     def zero_grad(self) -> None:
-        if self._update.tail is not None:
-            self._update.tail.zero()
+        if self._update.static is not None:
+            self._update.static.zero()
 
     def notes(self) -> list[str]:
         return self._graphs.notes + (compile_notes() if self._compiles else [])
@@ -52,22 +52,22 @@ class HarvestedStep(EagerStep):
     def _train(self, batches: Sequence[Any]) -> Tensor:
         self._begin("optimizer")
         self._update.begin_step()
-        if (tail := self._update.tail) is None:
+        if (static := self._update.static) is None:
             trained = self.recipe.trained()
             super().zero_grad()
             loss, unreached = self._backward(batches), []
             self._adopt_gradients(trained)
         else:
-            tail.attach()
-            tail.zero()
-            writes = list(map(write_count, tail.gradients))
+            static.attach()
+            static.zero()
+            writes = list(map(write_count, static.gradients))
             loss = self._backward(batches)
-            unreached = self._follow_gradients(tail, writes)
+            unreached = self._follow_gradients(static, writes)
         self._update.finish_step(unreached)
         return loss
 
     def _adopt_gradients(self, candidates: list[Tensor]) -> None:
-        """From here on, backward adds into the tail's buffers."""
+        """From here on, backward adds into the update's buffers."""
         found = {p: p.grad for p in candidates if p.grad is not None}
         if any(gradient.is_sparse for gradient in found.values()):
             raise InvalidTrial(
@@ -76,10 +76,10 @@ class HarvestedStep(EagerStep):
         self._unused = [parameter for parameter in candidates if parameter not in found]
         self._update.hold(found).receive(found, add=False)
 
-    def _follow_gradients(self, tail: Tail, writes: list[int]) -> list[Tensor]:
+    def _follow_gradients(self, static: StaticUpdate, writes: list[int]) -> list[Tensor]:
         """Returns the parameters without one, which an optimizer skips and a replay decays."""
-        unreached = tail.take_back_gradients()
-        now = zip(tail.parameters, tail.gradients, writes, strict=True)
+        unreached = static.take_back_gradients()
+        now = zip(static.parameters, static.gradients, writes, strict=True)
         unreached += [parameter for parameter, grad, count in now if write_count(grad) == count]
         newcomers = [parameter for parameter in self._unused if parameter.grad is not None]
         if (odd := unreached + newcomers) and not self._compiles:

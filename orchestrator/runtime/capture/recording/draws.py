@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import name_of
-from orchestrator.runtime.capture.recording.hazards import Hazard, current_place
+from orchestrator.runtime.capture.recording.hazards import Hazard, current_location
 from orchestrator.runtime.capture.recording.recording import Call, leaves_of
 from orchestrator.runtime.flops.counter import is_recomputing
 
@@ -56,7 +56,7 @@ class Draws:
         number, first = self._by_start.get(start, (0, None))
         # A repeat is given the first result, which is right only for the same inputs.
         if first != kind or not (reads_no_tensor(op, args) or is_recomputing()):
-            raise Hazard(_SETS_THE_STATE, current_place())
+            raise Hazard(_SETS_THE_STATE, current_location())
         return number
 
     def check_the_end(self) -> None:

@@ -18,16 +18,16 @@ from orchestrator.runtime.backend.torch_private import (
 )
 
 # Files and lines: a library's innermost, then the user's that called it. Either may be missing.
-Place = tuple[tuple[str, int], ...]
+Location = tuple[tuple[str, int], ...]
 
 _NOT_A_PLACE = (str(Path(torch.__file__).parent) + "/", str(PACKAGE / "runtime"), "<")
 _OPTIMIZERS = str(Path(torch.optim.__file__).parent)
 
 
 class Hazard(Exception):
-    def __init__(self, cause: str, place: Place = ()) -> None:
-        if place:
-            cause += ", at " + ", called from ".join(_quote(*line) for line in place)
+    def __init__(self, cause: str, location: Location = ()) -> None:
+        if location:
+            cause += ", at " + ", called from ".join(_quote(*line) for line in location)
         super().__init__(cause)
 
 
@@ -36,9 +36,9 @@ def _quote(file: str, line: int) -> str:
     return f"{file}:{line}" + (f" ({source})" if source else "")
 
 
-def current_place() -> Place:
+def current_location() -> Location:
     """Where the step that is being recorded has got to."""
-    library: Place = ()
+    library: Location = ()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_recorded":
         file = frame.f_code.co_filename

@@ -20,7 +20,7 @@ from orchestrator.runtime.backend.torch_private import (
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.recording import hazards
 from orchestrator.runtime.capture.recording.draws import Draws, reads_no_tensor
-from orchestrator.runtime.capture.recording.hazards import Hazard, current_place
+from orchestrator.runtime.capture.recording.hazards import Hazard, current_location
 from orchestrator.runtime.capture.recording.recording import (
     Call,
     Fixed,
@@ -130,10 +130,10 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         leaves = leaves_of((*args, *kwargs.values()))
         if cause := hazards.unsupported(op, leaves):
-            raise Hazard(cause, current_place())
+            raise Hazard(cause, current_location())
         if op is _ATEN.lift_fresh.default:
             literal = Literal(repr(args[0].tolist()), args[0].dtype, args[0].clone())
-            call = Call(_ATEN.clone.default, (literal,), {}, current_place(), early=True)
+            call = Call(_ATEN.clone.default, (literal,), {}, current_location(), early=True)
             return self._add(call, op(*args), _Source.CONSTANT)
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if hazards.reads_on_host(op):
@@ -151,12 +151,12 @@ class _Recorder(TorchDispatchMode):
         # A fraction would hardly be the same in the next step.
         fractional = operands[0].is_floating_point() or operands[0].is_complex()
         if not self._may_guard or (fractional and not isinstance(value, bool)):
-            raise Hazard(_HOST_READ, current_place())
+            raise Hazard(_HOST_READ, current_location())
         # Copies, since the step may go on to overwrite what it read.
         kept = [self._made[self._run(_ATEN.clone.default, (t,), {}, [t])] for t in operands]
         early = all(self._calls[made.call].early for made in kept)
         by_chance = source == _Source.CHANCE
-        self._guards.append(Guard(read, tuple(kept), value, current_place(), early, by_chance))
+        self._guards.append(Guard(read, tuple(kept), value, current_location(), early, by_chance))
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         memories = list(map(_memory, inputs))
@@ -166,9 +166,9 @@ class _Recorder(TorchDispatchMode):
         read = [] if shape_only or (random and reads_no_tensor(op, args)) else memories
         source = self._source_of(read)
         if source and hazards.shape_depends_on_values(op, args, kwargs):
-            raise Hazard(f"a shape depends on the data ({name})", current_place())
+            raise Hazard(f"a shape depends on the data ({name})", current_location())
         refer = self._refer
-        call = Call(op, refer(args), {k: refer(v) for k, v in kwargs.items()}, current_place())
+        call = Call(op, refer(args), {k: refer(v) for k, v in kwargs.items()}, current_location())
         written = list(written_by(op, args, kwargs))
         if read and self._unwritten and not op.is_view:
             self._check_written(call, inputs, written)
@@ -202,12 +202,14 @@ class _Recorder(TorchDispatchMode):
         unwritten = self._unwritten - set(map(_memory, written))
         if any(tensor.numel() and _memory(tensor) in unwritten for tensor in inputs):
             cause = "it runs a kernel that is not registered as a torch operator"
-            self._unseen_kernel = self._unseen_kernel or Hazard(cause, call.place)
+            self._unseen_kernel = self._unseen_kernel or Hazard(cause, call.location)
 
     def _check_stays_on_gpu(self, call: Call, outputs: list[Tensor]) -> None:
         # Attention kernels return their random seeds on the host, beside the real results.
         if outputs and not call.op.is_view and not any(tensor.is_cuda for tensor in outputs):
-            raise Hazard("it computes on the CPU, which a CUDA graph does not replay", call.place)
+            raise Hazard(
+                "it computes on the CPU, which a CUDA graph does not replay", call.location
+            )
 
     def _add(self, call: Call, result: Any, source: _Source) -> Any:
         for path, leaf in _tensors_by_path(result):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from orchestrator.runtime.backend.trees import Tree
-from orchestrator.runtime.capture.recording.hazards import Hazard, Place
+from orchestrator.runtime.capture.recording.hazards import Hazard, Location
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Call:
     op: Any
     args: Any
     kwargs: dict[str, Any]
-    place: Place = field(compare=False)
+    location: Location = field(compare=False)
     # The number of its random draw. A recomputed block repeats the numbers of its first run.
     draw: int | None = None
     # Where each leaf sits in the result: () for a lone tensor.
@@ -81,7 +81,7 @@ class Guard:
     read: Callable[..., Any] = field(compare=False)
     operands: tuple[Made, ...]
     value: Any
-    place: Place = field(compare=False)
+    location: Location = field(compare=False)
     early: bool = field(compare=False)
     # Whether a random draw alone decides it.
     by_chance: bool = field(compare=False)
@@ -111,10 +111,12 @@ def difference(earlier: Recording, later: Recording, *, by_value: bool = False) 
     """With `by_value`, a tensor may move if it holds what it held, as a rebuilt cache does."""
     for before, after in zip(earlier.calls, later.calls, strict=False):
         if before != after and (cause := _cause(before, after, by_value)):
-            return Hazard(cause, after.place or before.place)
+            return Hazard(cause, after.location or before.location)
     shorter, longer = sorted((earlier.calls, later.calls), key=len)
     if len(longer) > len(shorter):
-        return Hazard("it runs different operators from step to step", longer[len(shorter)].place)
+        return Hazard(
+            "it runs different operators from step to step", longer[len(shorter)].location
+        )
     results = [(r.outputs, r.result.structure, r.result.values) for r in (earlier, later)]
     if results[0] != results[1]:
         return Hazard("it returns a Python value that changes from step to step")

@@ -134,7 +134,7 @@ class Rehearsal:
         kept = [slot for slot, _ in writes if not isinstance(slot.read(), Tensor)]
         if numbers and kept:
             cause = f"it reads a number on the host and writes to `{kept[0].name}` in every step"
-            raise Hazard(cause, numbers[0].place)
+            raise Hazard(cause, numbers[0].location)
 
     def _check_seeding(self) -> None:
         """A step that seeds a generator looks innocent if it is given the same seed."""

@@ -68,11 +68,11 @@ def gradient_factor(
     return factor, None if scale is None else ~norm.isfinite()
 
 
-# The tails in use. Weights and state that one has moved into its buffers stay there.
-_LIVE: "WeakSet[Tail]" = WeakSet()
+# The static updates in use. Weights and state that one has moved into its buffers stay there.
+_LIVE: "WeakSet[StaticUpdate]" = WeakSet()
 
 
-class Tail:
+class StaticUpdate:
     def __init__(
         self,
         recipe: Recipe,
@@ -294,12 +294,12 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def _sharing(optimizer: torch.optim.Optimizer, parameters: Set[Tensor]) -> list[Tail]:
-    def find() -> list[Tail]:
+def _sharing(optimizer: torch.optim.Optimizer, parameters: Set[Tensor]) -> list[StaticUpdate]:
+    def find() -> list[StaticUpdate]:
         return [
-            tail
-            for tail in _LIVE
-            if tail.optimizer is optimizer or parameters & set(tail.parameters)
+            static
+            for static in _LIVE
+            if static.optimizer is optimizer or parameters & set(static.parameters)
         ]
 
     if find():

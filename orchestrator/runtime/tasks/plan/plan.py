@@ -28,8 +28,8 @@ from orchestrator.runtime.model.feed import sample_batch
 from orchestrator.runtime.model.recipe import LOW_PRECISION, Recipe
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
-from orchestrator.runtime.parallel.mesh import Meshes, set_trial_meshes, unsharded
-from orchestrator.runtime.parallel.pipeline import Form, Post
+from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims, unsharded
+from orchestrator.runtime.parallel.pipeline import StageChannel, TensorMeta
 from orchestrator.runtime.parallel.step import ShardedStep
 from orchestrator.runtime.parallel.weights import Weights
 from orchestrator.runtime.tasks.plan.fake_memory import Allocations, GpuKernels
@@ -41,10 +41,10 @@ def plan(spec: Spec) -> dict[str, Any]:
     # fp16 has bf16's sizes, and a loss scaler that looks at values.
     precision = "bf16" if spec.precision == "fp16" else spec.precision
     eager = replace(spec, capture={"name": "eager"}, precision=precision)
-    stages, form = [], None
+    stages, meta = [], None
     if spec.sharded:
         for rank in range(0, spec.world_size, spec.world_size // spec.degree("pipeline")):
-            needs, form = in_a_fork(partial(_stage, eager, rank, form))
+            needs, meta = in_a_fork(partial(_stage, eager, rank, meta))
             stages.append(needs)
     count, parameters, whole = _whole(eager, spec.capture["name"])
     ranks = stages or [whole]
@@ -63,13 +63,13 @@ def plan(spec: Spec) -> dict[str, Any]:
 
 
 @contextmanager
-def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[Meshes, Allocations]]:
+def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[ParallelDims, Allocations]]:
     join_fake_group(rank, spec.world_size)
-    set_trial_meshes(meshes := Meshes(spec, "cpu"))
+    set_current_dims(dims := ParallelDims(spec, "cpu"))
     kernels = GpuKernels() if spec.device == "cuda" else nullcontext()
     try:
         with kernels, fake_tensors(), Allocations() as memory:
-            yield meshes, memory
+            yield dims, memory
     except Exception as error:
         if not failures.needs_values(error):
             raise
@@ -113,47 +113,49 @@ def _average_gradients(spec: Spec, recipe: Recipe, capture: str) -> None:
     buckets.all_reduce(gradients, world, bucket_mb=spec.parallel.get("bucket_mb") or 25, wire=wire)
 
 
-class _PlannedPost(Post):
-    """Stages are planned one after another, so a form is simply left for the next."""
+class _PlannedChannel(StageChannel):
+    """Stages are planned one after another, so a message is simply left for the next."""
 
-    def __init__(self, form: Form | None, group: dist.ProcessGroup) -> None:
+    def __init__(self, meta: TensorMeta | None, group: dist.ProcessGroup) -> None:
         super().__init__(group)
-        self.form = form
+        self.meta = meta
         self.tied: set[str] = set()
 
-    def send_form(self, form: Form) -> None:
-        self.form = form
+    def send_meta(self, meta: TensorMeta) -> None:
+        self.meta = meta
 
-    def receive_form(self) -> Form:
-        return cast(Form, self.form)
+    def receive_meta(self) -> TensorMeta:
+        return cast(TensorMeta, self.meta)
 
     def shared(self, used: set[str]) -> set[str]:
         return self.tied
 
 
-def _stage(spec: Spec, rank: int, arriving: Form | None) -> tuple[dict[str, Any], Form | None]:
+def _stage(
+    spec: Spec, rank: int, arriving: TensorMeta | None
+) -> tuple[dict[str, Any], TensorMeta | None]:
     """Two steps, one micro-batch apart: the second has the peak, and the two give the traffic."""
     in_flight = spec.degree("pipeline") + 1
     keeps_all = spec.degree("pipeline") > 1 and spec.parallel["schedule"] == "gpipe"
     count = spec.accumulation if keeps_all else min(spec.accumulation, in_flight)
-    with _as_rank(spec, rank) as (meshes, memory):
-        layout = Layout(spec, meshes, _HOST, partial(_PlannedPost, arriving))
-        if post := cast(_PlannedPost | None, layout.pipeline and layout.pipeline.post):
-            post.tied = _tied(layout)
+    with _as_rank(spec, rank) as (dims, memory):
+        layout = Layout(spec, dims, _HOST, partial(_PlannedChannel, arriving))
+        if channel := cast(_PlannedChannel | None, layout.pipeline and layout.pipeline.channel):
+            channel.tied = _tied(layout)
         weights = Weights(layout, use_ddp=False)
         step = ShardedStep(layout, weights)
         _prepare_optimizer(spec, step.recipe)
         batch = sample_batch(layout.workload, spec.batch_size)
         memory.note([*layout.model.parameters(), *layout.model.buffers(), Tree(batch).tensors])
-        under_ddp = spec.mode == "train" and weights.suits_ddp and weights.sharers is not None
+        under_ddp = spec.mode == "train" and weights.suits_ddp and weights.data_parallel is not None
         if layout.pipeline and spec.accumulation > count:  # stages tell each other their forms
             step(fresh(batch))
         traffics = []
         for micro_batches in (max(1, count - 1), count):
             memory.restart()
             with Traffic() as traffic:
-                if under_ddp and weights.sharers is not None:
-                    buckets.broadcast(list(layout.model.buffers()), weights.sharers, 0)
+                if under_ddp and weights.data_parallel is not None:
+                    buckets.broadcast(list(layout.model.buffers()), weights.data_parallel, 0)
                 step(*fresh([batch] * micro_batches))
             traffics.append(traffic.by_kind)
         peak = memory.restart()
@@ -161,7 +163,7 @@ def _stage(spec: Spec, rank: int, arriving: Form | None) -> tuple[dict[str, Any]
     for kind, totals in collectives.items():
         for key in totals:
             totals[key] += (totals[key] - fewer[kind][key]) * (spec.accumulation - count)
-    return _needs(spec, step.recipe, peak, batch, collectives), post.form if post else None
+    return _needs(spec, step.recipe, peak, batch, collectives), channel.meta if channel else None
 
 
 def _tied(layout: Layout) -> set[str]:

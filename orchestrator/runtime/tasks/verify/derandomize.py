@@ -1,4 +1,4 @@
-"""Turns dropout off for the verification gate, whose processes are thrown away afterwards.
+"""Turns dropout off for verification, whose processes are thrown away afterwards.
 
 Masks cannot be matched instead: they depend on the kernel, the precision and the layout.
 """
