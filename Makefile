@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo lint test test-all test-gpu benchmark benchmark-gpu
+.PHONY: install demo lint test test-unit test-all test-gpu benchmark benchmark-gpu
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ lint: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not alone'
 	$(BIN)/pytest -m alone
+
+test-unit: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' tests/unit
 
 test-all: test
 	$(BIN)/pytest -m slow

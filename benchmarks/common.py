@@ -18,7 +18,6 @@ TORCHRUN = [
     "--master-addr=127.0.0.1",
 ]
 _misses = []
-sys.path.append(str(HERE.parent / "tests"))  # some benchmarks use the tests' helpers
 
 
 def check(name, value, *, at_least=None, at_most=None):

@@ -10,7 +10,7 @@ import io
 import torch
 from common import check, finish
 from deepspeed.profiling.flops_profiler import FlopsProfiler
-from flop_cases import CASES
+from harness.flop_cases import CASES
 from torch.utils.flop_counter import FlopCounterMode
 
 import orchestrator

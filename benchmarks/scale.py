@@ -7,7 +7,8 @@ import time
 
 import psutil
 from common import check, finish, scratch, seconds_a_trial
-from helpers import COMMAND, many_trials
+from harness.processes import COMMAND
+from harness.rows import many_trials
 
 import orchestrator
 from orchestrator.driver.store import results_folder
@@ -30,8 +31,10 @@ def sweep(folder, count):
 
 
 def report(folder):
+    few = ["world_size=1,2", "capture=eager,graph", "device=cpu", f"output={folder}-few"]
+    trials = many_trials(orchestrator.sweep(few, quiet=True), 10_000)
     with results_folder.writing(folder) as writer:
-        rows = (json.dumps(t.to_dict() | {"profile": {}}) + "\n" for t in many_trials(10_000))
+        rows = (json.dumps(trial.to_dict()) + "\n" for trial in trials)
         writer.append_line("".join(rows).encode())
     for form in FORMATS:
         start = time.perf_counter()

@@ -12,7 +12,7 @@ from statistics import median
 
 import optuna
 from common import HERE, check, finish, scratch
-from replay import Replay, grid_of, run_campaign
+from harness.replay import Replay, grid_of, run_campaign
 
 import orchestrator
 from orchestrator.core.spec import settings_of

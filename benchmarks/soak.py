@@ -11,8 +11,8 @@ from collections import Counter
 
 import psutil
 from common import check, finish, scratch
-from helpers import QUICK, Driver, is_alive
-from ray_nodes import Nodes, kill_tree
+from harness.processes import QUICK, Driver, is_alive
+from harness.ray_nodes import Nodes, kill_tree
 
 import orchestrator
 

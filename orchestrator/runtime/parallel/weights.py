@@ -49,7 +49,7 @@ class Weights:
             )
             if not all(self._partitions):
                 raise InvalidTrial(
-                    f"parallel=zero1 partitions whole tensors: {len(self._trained)} are too few for "
+                    f"parallel=zero1 divides whole tensors: {len(self._trained)} are too few for "
                     f"{self.data_parallel.size()} ranks; use parallel=fsdp"
                 )
         own = set(

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from helpers import wait_for
+
+from .processes import wait_for
 
 BIN = Path(sys.executable).parent
 # `ray start` adds no worker while Ray keeps to 127.0.0.1. Opting in through the environment would

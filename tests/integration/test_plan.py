@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import Driver, line_of, model, run_cases
+from helpers import line_of, model, run_cases
+
+from benchmarks.harness.processes import Driver
 
 LLAMA_7B = {
     "model_type": "llama",

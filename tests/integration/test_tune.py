@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, Driver, custom, measured
-from ray_nodes import free_port
-from replay import grid_of
+from helpers import custom, measured
 
 import orchestrator
+from benchmarks.harness.processes import QUICK, Driver
+from benchmarks.harness.ray_nodes import free_port
+from benchmarks.harness.replay import grid_of
 from orchestrator.config.composer import composer
 from orchestrator.config.export import standalone_yaml
 from orchestrator.config.grid import build_grid

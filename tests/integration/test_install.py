@@ -6,7 +6,9 @@ import subprocess
 import sys
 import zipfile
 
-from helpers import QUICK, ROOT, custom
+from helpers import ROOT, custom
+
+from benchmarks.harness.processes import QUICK
 
 
 def test_a_wheel_sweeps_a_users_file(folder, tmp_path_factory):

@@ -3,12 +3,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from flop_cases import CASES, ENCODER, encoder, x
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.harness.flop_cases import CASES, ENCODER, encoder, x
 from orchestrator import count_flops, register_flops
 
 aten = torch.ops.aten

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import helpers
 import pytest
-from helpers import COMMAND, QUICK, Driver, custom, wait_for
+from helpers import custom
 
 import orchestrator
+from benchmarks.harness.processes import COMMAND, QUICK, Driver, wait_for
 from orchestrator.driver.store import results_folder
 
 GATED = """

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, run_cases
-from replay import grid_of
 
 import orchestrator
+from benchmarks.harness.replay import grid_of
 from orchestrator.runtime.model.assembly import build_workload
 from orchestrator.workloads import arcface, mnist_cnn
 

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, Driver, run_cases
+from helpers import ROOT, run_cases
 
+from benchmarks.harness.processes import Driver
 from orchestrator.cli import main
 
 OPS = {"all_reduce": 4 / 3, "all_gather": 2 / 3, "reduce_scatter": 2 / 3, "all_to_all": 2 / 3}

@@ -7,9 +7,9 @@ from statistics import fmean
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from replay import Replay, grid_of, run_campaign
 
 import orchestrator
+from benchmarks.harness.replay import Replay, grid_of, run_campaign
 from orchestrator.core import stats
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Outcome

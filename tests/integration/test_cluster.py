@@ -9,10 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from helpers import QUICK, ROOT, Driver, custom, wait_for
-from ray_nodes import BIN, Nodes, kill_tree
+from helpers import ROOT, custom
 
 import orchestrator
+from benchmarks.harness.processes import QUICK, Driver, wait_for
+from benchmarks.harness.ray_nodes import BIN, Nodes, kill_tree
 
 SPREAD = [*custom("spread.build"), "device=cpu", "verify=false", *QUICK]
 

@@ -4,12 +4,13 @@ import os
 import shutil
 
 import pytest
-from helpers import ROOT, many_trials, measured
+from helpers import ROOT, measured
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 import orchestrator
+from benchmarks.harness.rows import many_trials
 from orchestrator.core.study import Study
 from orchestrator.report.formats import as_html
 
@@ -60,9 +61,9 @@ def each(browser, selector, of="textContent"):
 @pytest.mark.parametrize("width", [1280, 380])
 @pytest.mark.parametrize("count", [4, 1000])
 def test_every_panel_is_drawn(browser, visit, count, width):
-    results = (
-        orchestrator.load(ROOT / "tests/stored/format-1") if count == 4 else many_trials(count)
-    )
+    results = orchestrator.load(ROOT / "tests/stored/format-1")
+    if count > len(results):
+        results = many_trials(results, count)
     visit(results, width)
     assert each(browser, "h1")[0].startswith("Fastest: ")
     assert "the baseline" in each(browser, ".lead")[0]

@@ -5,8 +5,8 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from replay import Replay, grid_of, run_campaign
 
+from benchmarks.harness.replay import Replay, grid_of, run_campaign
 from orchestrator import ConfigError
 from orchestrator.core.study import Study
 from orchestrator.driver.search.largest import Largest

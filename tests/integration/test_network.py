@@ -6,10 +6,11 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, Driver, custom, wait_for
-from ray_nodes import Nodes, kill_tree
+from helpers import custom
 
 import orchestrator
+from benchmarks.harness.processes import QUICK, Driver, wait_for
+from benchmarks.harness.ray_nodes import Nodes, kill_tree
 
 # From the range that is set aside for benchmarks.
 FIRST, SECOND = "198.18.0.1", "198.18.0.2"

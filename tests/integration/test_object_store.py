@@ -4,10 +4,11 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from helpers import QUICK, custom
+from helpers import custom
 from moto.server import ThreadedMotoServer
 
 import orchestrator
+from benchmarks.harness.processes import QUICK
 from orchestrator import ConfigError
 from orchestrator.host import shipping
 

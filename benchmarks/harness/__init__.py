@@ -1,0 +1,1 @@
+"""What both the benchmarks and the tests set up."""
