@@ -23,7 +23,7 @@ from torch._dynamo.utils import counters
 
 import orchestrator
 from orchestrator.core.errors import suggest
-from orchestrator.core.spec import CAPTURES
+from orchestrator.core.options import CAPTURES
 from orchestrator.runtime.backend.inductor import graphs_given
 
 Step = Callable[[Any], torch.Tensor]

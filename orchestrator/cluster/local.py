@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 
 from orchestrator.cluster.node.processes import ForkServer, RankProcess
 from orchestrator.cluster.node.supervise import supervise
 from orchestrator.cluster.node.workspace import Share, Workspace
+from orchestrator.core.options import EAGER
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Finished, Placed, Task
 from orchestrator.host import machine
@@ -58,7 +58,7 @@ class LocalPlanner:
 
 @contextmanager
 def local_planner(specs: Sequence[Spec]) -> Iterator[LocalPlanner]:
-    uncompiled = [replace(spec, capture={"name": "eager"}) for spec in specs]
+    uncompiled = [spec.captured_as(EAGER) for spec in specs]
     planner = LocalPlanner(Workspace.here(uncompiled, {}))
     try:
         yield planner

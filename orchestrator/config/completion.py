@@ -1,22 +1,23 @@
 """What a shell may complete. Hydra's own answers fail once a line holds a sweep or a command."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any, cast
 
 from omegaconf import OmegaConf
 
 from orchestrator.config.composer import Composer
 from orchestrator.config.schema import Config
+from orchestrator.core.rules import rules_of
 from orchestrator.core.spec import flatten
 
 
 def completions(composer: Composer, line: str, commands: Iterable[str]) -> list[str]:
-    *before, word = line.split()[1:] + [""] * (line.endswith(" ") or " " not in line)
+    words = line.split()[1:]
+    *before, word = [*words, ""] if line.endswith(" ") or not words else words
     options = {group: composer.options(group) for group in composer.groups()}
     key, equals, typed = word.partition("=")
     if equals:
-        choices = {item.name: item.metadata.get("choices", ()) for item in fields(Config)} | options
+        choices = {name: rule.choices for name, rule in rules_of(Config).items()} | options
         done = f"{key}={typed[: typed.rfind(',') + 1]}"
         candidates = [done + value for value in choices.get(key, ())]
     else:

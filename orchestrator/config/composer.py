@@ -28,13 +28,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from orchestrator.config.files import UserFiles
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import BUILT_IN, Config
 from orchestrator.core.errors import ConfigError, suggest
-from orchestrator.host.fingerprints import PACKAGE
 
 PRIMARY = "orchestrator"
-# A wheel carries conf/ inside the package; a checkout has it alongside.
-BUILT_IN = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 
 
 class Composer:
@@ -47,7 +44,9 @@ class Composer:
         self.flags = [
             f"{flag}={folder}"
             for flag, folder in zip(("--config-dir", "--config-path"), folders, strict=False)
-        ] + [f"--config-name={name}"] * (name != PRIMARY)
+        ]
+        if name != PRIMARY:
+            self.flags.append(f"--config-name={name}")
         search_path = create_config_search_path(str(BUILT_IN))
         for folder in folders:
             if not Path(folder).is_dir():

@@ -61,7 +61,7 @@ def build_grid(composer: Composer, overrides: Sequence[str], *, search: bool = F
     for space in spaces:
         for made in map(space.point, _each_level_once(space) if search else space):
             found.setdefault(made.spec.id, replace(made, position=len(found)))
-    command = [*["tune"] * search, *composer.flags, *overrides]
+    command = [*(["tune"] if search else []), *composer.flags, *overrides]
     return Grid(list(found.values()), spaces, *first[0], command, search)
 
 

@@ -6,7 +6,13 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from orchestrator.core.gpus import GPUS
-from orchestrator.core.spec import Spec, setting
+from orchestrator.core.options import CAPTURES
+from orchestrator.core.rules import setting
+from orchestrator.core.spec import Spec
+from orchestrator.host.fingerprints import PACKAGE
+
+# A wheel carries conf/ inside the package; a checkout has it alongside.
+BUILT_IN = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 
 
 @dataclass
@@ -62,3 +68,6 @@ class Config(Spec):
 SHARED = ("output", "ray", "plan", "tune", "largest", "track", "profile")
 
 ConfigStore.instance().store(name="orchestrator_schema", node=Config, provider="orchestrator")
+for _name in CAPTURES:  # a mode needs a file only for keys of its own
+    if not (BUILT_IN / "capture" / f"{_name}.yaml").exists():
+        ConfigStore.instance().store(group="capture", name=_name, node={"name": _name})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, closest, suggest
+from orchestrator.core.rules import Rule
 from orchestrator.host.fingerprints import PACKAGE
 
 
@@ -65,24 +66,26 @@ def _check_definition(
 
 
 def _check_built_in_argument(argument: ast.arg, node: dict[str, Any], runs_here: bool) -> None:
-    """A built-in workload's annotations are its schema. Its numbers are sizes or shares."""
-    value = node.get(argument.arg)
-    kind = ast.unparse(argument.annotation) if argument.annotation else ""
-    key = f"workload.{argument.arg}={'null' if value is None else value}"
+    name, annotation = argument.arg, ast.unparse(argument.annotation or ast.Constant(None))
+    value = _rule_of(annotation).check(f"workload.{name}", node.get(name))
     if value is None:
-        if not kind.endswith("| None"):
-            raise ConfigError(f"{key}: a value is needed")
-    elif kind.startswith("Literal"):
-        choices = ast.literal_eval(kind.removeprefix("Literal"))
-        if str(value).lower() not in choices:
-            raise ConfigError(f"{key} is not known; {suggest(str(value), choices)}")
-        node[argument.arg] = str(value).lower()
-    elif kind.startswith("int") and (type(value) is not int or value < 1):
-        raise ConfigError(f"{key}: expected a whole number, at least 1")
-    elif kind == "float" and (type(value) not in (int, float) or not 0 <= value <= 1):
-        raise ConfigError(f"{key}: expected a share, from 0 to 1")
-    elif kind.startswith("Path") and runs_here and not Path(str(value)).exists():
-        raise ConfigError(f"{key}: there is no such file or folder")
+        return
+    node[name] = value
+    if annotation.startswith("Path") and runs_here and not Path(str(value)).exists():
+        raise ConfigError(f"workload.{name}={value}: there is no such file or folder")
+
+
+@lru_cache
+def _rule_of(annotation: str) -> Rule:
+    """A built-in workload's annotations are its schema. Its numbers are sizes or shares."""
+    optional = annotation.endswith("| None")
+    if annotation.startswith("Literal"):
+        return Rule(choices=ast.literal_eval(annotation.removeprefix("Literal")), optional=optional)
+    if annotation.startswith("int"):
+        return Rule(int, at_least=1, optional=optional)
+    if annotation == "float":
+        return Rule(float, at_least=0, at_most=1, optional=optional)
+    return Rule(optional=optional)
 
 
 @lru_cache(maxsize=8)

@@ -12,11 +12,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.core.errors import ConfigError, closest
+from orchestrator.core.rules import KINDS, Rule
 
 # Groups whose keys are the arguments of a callable, so that users may add to them.
 _OPEN = ("workload", "data", "optimizer", "schedule", "env", "labels")
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
-_FLAGS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,9 @@ def apply(config: DictConfig, assignment: Assignment) -> None:
 
 def of_the_same_kind(assignment: Assignment, default: Any) -> Assignment:
     """A group's YAML is its schema: a number or a flag there stays one."""
-    key, value = assignment.key, assignment.value
-    if type(default) not in _KINDS or value is None or "${" in str(value):
+    if type(default) not in KINDS or "${" in str(assignment.value):
         return assignment
-    if type(default) is bool:
-        value = _FLAGS.get(str(value).lower(), value)
-    if type(value) is not type(default) and (type(default), type(value)) != (float, int):
-        raise ConfigError(f"{key}={value}: expected {_KINDS[type(default)]}")
-    return replace(assignment, value=value)
+    return replace(assignment, value=Rule(type(default)).check(assignment.key, assignment.value))
 
 
 def all_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

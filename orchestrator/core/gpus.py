@@ -15,7 +15,8 @@ class Gpu:
     bf16: float | None
 
     def flops(self, precision: str) -> float | None:
-        teraflops = getattr(self, precision)
+        """None where none is published, so that it has to be measured."""
+        teraflops = getattr(self, precision, None)
         return teraflops and teraflops * 1e12
 
 

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, OrchestratorError, suggest
+from orchestrator.core.rules import setting
 from orchestrator.core.spec import Spec, flatten
 
-UNITS = ("s", "ms", "samples_per_s")
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.]*\})\}|\{([A-Za-z_][\w.]*)\}")
 _FROM_THE_LAUNCH = ("rank", "local_rank", "master_addr", "master_port")
 
@@ -23,7 +23,7 @@ class Program:
     args: dict[str, Any]
     pattern: str | None
     field: str
-    unit: str
+    unit: str = setting("s", choices=("s", "ms", "samples_per_s"))
 
     @classmethod
     def of(cls, spec: Spec) -> "Program":

@@ -2,27 +2,31 @@
 
 import hashlib
 import json
+import math
 import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-CAPTURES = ("eager", "compile", "harvest", "graph", "fused", "compile_harvest")
-COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-# The relative error that verification allows in losses, and in each other tensor.
-TOLERANCES = {
-    "fp32": (1e-4, 2e-3),
-    "tf32": (5e-3, 3e-2),
-    "fp16": (5e-3, 3e-2),
-    "bf16": (2e-2, 1e-1),
-}
+from orchestrator.core.options import (
+    AUTO,
+    CAPTURES,
+    COMPILE_MODES,
+    DDP,
+    DEVICES,
+    EAGER,
+    FP32,
+    MESH_AXES,
+    PRECISIONS,
+    REPLICA_AXES,
+    SHARDINGS,
+    CaptureMode,
+    Precision,
+    Sharding,
+)
+from orchestrator.core.rules import setting
+
 COLLECTIVES = "orchestrator.workloads.collectives.build"
 _NOT_MODELS = {"orchestrator.core.program.Program": "command", COLLECTIVES: "collectives"}
-
-
-def setting(default: Any, **rules: Any) -> Any:
-    """A field with rules for its value: `choices`, `at_least` or `above`."""
-    return field(default=default, metadata=rules)
 
 
 @dataclass
@@ -41,6 +45,41 @@ class Placement:
 
 
 @dataclass
+class CaptureOptions:
+    """The keys that the group `capture` may have."""
+
+    name: str = setting(EAGER.name, choices=CAPTURES)
+    mode: str = setting("default", choices=COMPILE_MODES)
+    blocks: bool = setting(False)
+
+
+_LOW_PRECISIONS = [precision.name for precision in PRECISIONS.values() if precision.is_low]
+
+
+@dataclass
+class ParallelOptions:
+    """The keys that the group `parallel` may have."""
+
+    name: str = setting(DDP.name, choices=SHARDINGS)
+    tensor: int = setting(1, kind=int, at_least=1)
+    pipeline: int = setting(1, kind=int, at_least=1)
+    context: int = setting(1, kind=int, at_least=1)
+    shard: int | None = setting(None, kind=int, at_least=1)
+    schedule: str = setting("1f1b", choices=("1f1b", "gpipe"))
+    compress: str = setting("none", choices=("none", *_LOW_PRECISIONS))
+    bucket_mb: float | None = setting(None, above=0)
+    rules: list[dict[str, Any]] | None = None
+    sequence: bool = setting(False)
+    vocab: bool = setting(False)
+    find_unused: bool = setting(False)
+
+    @property
+    def wire(self) -> Precision | None:
+        """The precision in which gradients travel, if they are compressed."""
+        return None if self.compress == "none" else PRECISIONS[self.compress]
+
+
+@dataclass
 class Spec:
     workload: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -52,8 +91,8 @@ class Spec:
     nodes: int | None = setting(None, at_least=1)
     placement: Placement = field(default_factory=Placement)
     cpus_per_rank: int | None = setting(None, at_least=1)
-    device: str = setting("auto", choices=("auto", "cpu", "cuda"))
-    precision: str = setting("fp32", choices=PRECISIONS)
+    device: str = setting(AUTO, choices=(AUTO, *DEVICES))
+    precision: str = setting(FP32.name, choices=PRECISIONS)
     master_weights: bool = False
     capture: dict[str, Any] = field(default_factory=dict)
     parallel: dict[str, Any] = field(default_factory=dict)
@@ -68,17 +107,54 @@ class Spec:
     profile: bool = False
     peak_tflops: float | None = setting(None, above=0)
     price: float | None = setting(None, above=0)
-    # Bytes. Users may write "16GB".
-    max_memory: Any = None
+    max_memory: Any = setting(None, takes_size=True, above=0)
     timeout: float = setting(900.0, above=0)
     labels: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Spec":
+        """A stored row's. Keys that its version did not have take their defaults."""
+        nested = {"measure": Measure, "placement": Placement}
+        return cls(**config | {key: kind(**config.get(key, {})) for key, kind in nested.items()})
 
     @property
     def id(self) -> str:
         """Equal for specs that measure the same thing. The keys left out change no metric."""
-        settings = asdict(replace(self, timeout=0.0, profile=False))
+        settings = without_later_defaults(asdict(replace(self, timeout=0.0, profile=False)))
         del settings["measure"]["pace_seconds"]
         return digest(settings)
+
+    @property
+    def capture_options(self) -> CaptureOptions:
+        return CaptureOptions(**self.capture)
+
+    @property
+    def parallel_options(self) -> ParallelOptions:
+        return ParallelOptions(**self.parallel)
+
+    @property
+    def capture_mode(self) -> CaptureMode:
+        return CAPTURES[self.capture_options.name]
+
+    @property
+    def number_format(self) -> Precision:
+        return PRECISIONS[self.precision]
+
+    @property
+    def sharding(self) -> Sharding:
+        return SHARDINGS[self.parallel_options.name]
+
+    @property
+    def on_gpus(self) -> bool:
+        """Its device has to be settled."""
+        return DEVICES[self.device].is_gpu
+
+    def captured_as(self, mode: CaptureMode) -> "Spec":
+        return replace(self, capture={"name": mode.name})
+
+    def on_one_rank(self) -> "Spec":
+        """One eager replica, with no layout."""
+        return replace(self.captured_as(EAGER), world_size=1, parallel={"name": DDP.name})
 
     @property
     def kind(self) -> str:
@@ -92,15 +168,22 @@ class Spec:
 
     @property
     def ranks_per_replica(self) -> int:
-        return self.degree("tensor") * self.degree("pipeline") * self.degree("context")
+        return math.prod(map(self.degree, REPLICA_AXES))
 
     @property
     def sharded(self) -> bool:
         """Whether it is laid out as anything but whole copies under DDP."""
-        return self.parallel.get("name", "ddp") != "ddp" or self.ranks_per_replica > 1
+        return self.sharding is not DDP or self.ranks_per_replica > 1
 
     def degree(self, axis: str) -> int:
+        if not MESH_AXES[axis].splits_replica:
+            return self.replicas
         return self.parallel.get(axis, 1)
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The ranks that hold the same parameters and average their gradients."""
+        return math.prod(self.degree(a.name) for a in MESH_AXES.values() if a.averages_gradients)
 
     @property
     def samples_per_step(self) -> int:
@@ -108,7 +191,7 @@ class Spec:
 
     @property
     def compiles(self) -> bool:
-        return self.capture["name"] in ("compile", "compile_harvest", "fused")
+        return self.capture_mode.compiles
 
     def illegal(self) -> str | None:
         """Why this corner of a grid cannot run, where that is known without the model."""
@@ -121,15 +204,15 @@ class Spec:
             )
         if self.kind != "model":
             return self._illegal_without_a_model()
-        if self.precision == "tf32" and self.device == "cpu":
-            return "precision=tf32 exists only on CUDA devices"
-        if self.master_weights and self.precision not in ("bf16", "fp16"):
-            return f"master_weights=true needs precision=bf16 or fp16, not {self.precision}"
-        if self.mode == "infer" and (name := self.capture["name"]) in (
-            "harvest",
-            "compile_harvest",
-        ):
-            return f"capture={name} captures the optimizer's work, and mode=infer has none"
+        precision, capture = self.number_format, self.capture_mode
+        if self.device != AUTO and not precision.runs_on(self.device):
+            devices = " and ".join(precision.devices or ()).upper()
+            return f"precision={self.precision} exists only on {devices} devices"
+        if self.master_weights and not precision.is_low:
+            low = " or ".join(_LOW_PRECISIONS)
+            return f"master_weights=true needs precision={low}, not {self.precision}"
+        if self.mode == "infer" and capture.trains_only:
+            return f"capture={capture.name} captures the optimizer's work, and mode=infer has none"
         return self._illegal_layout()
 
     def _illegal_without_a_model(self) -> str | None:
@@ -138,8 +221,8 @@ class Spec:
             rf"{{precision}}|{self.precision}", str(self.workload)
         )
         needing_a_model = {
-            f"capture={self.capture['name']}": self.capture["name"] != "eager",
-            f"precision={self.precision}": self.precision != "fp32" and not passed_on,
+            f"capture={self.capture_mode.name}": self.capture_mode is not EAGER,
+            f"precision={self.precision}": self.number_format is not FP32 and not passed_on,
             "a parallel layout": self.sharded,
             "checkpointing=true": self.checkpointing,
             "data": self.data.get("_target_"),
@@ -151,9 +234,9 @@ class Spec:
         return None
 
     def _illegal_layout(self) -> str | None:
-        degrees = {axis: self.degree(axis) for axis in ("tensor", "pipeline", "context")}
+        degrees = {axis: self.degree(axis) for axis in reversed(REPLICA_AXES)}
         split = " x ".join(f"parallel.{axis}={n}" for axis, n in degrees.items() if n > 1)
-        layout = split or f"parallel={self.parallel.get('name')}"
+        layout = split or f"parallel={self.sharding.name}"
         if self.world_size % self.ranks_per_replica:
             return f"{split} does not divide world_size={self.world_size}"
         if self.nodes and (per_node := self.world_size // self.nodes) % degrees["tensor"]:
@@ -161,15 +244,15 @@ class Spec:
                 f"parallel.tensor={degrees['tensor']} must stay within a node, and "
                 f"nodes={self.nodes} leaves {per_node} ranks on each"
             )
-        sharers = self.replicas * degrees["context"]
-        if sharers % (shard := self.parallel.get("shard") or 1):
-            return f"parallel.shard={shard} does not divide the {sharers} data-parallel ranks"
-        if self.parallel.get("compress", "none") != "none" and not self.sharded:
-            layout = f"parallel.compress={self.parallel['compress']}"
+        options, ranks = self.parallel_options, self.data_parallel_size
+        if ranks % (options.shard or 1):
+            return f"parallel.shard={options.shard} does not divide the {ranks} data-parallel ranks"
+        if options.wire and not self.sharded:
+            layout = f"parallel.compress={options.compress}"
         elif not self.sharded:
             return None
-        if self.capture["name"] in ("graph", "fused", "compile_harvest"):
-            return f"capture={self.capture['name']} cannot take {layout}; use compile or harvest"
+        if not self.capture_mode.takes_sharding:
+            return f"capture={self.capture_mode.name} cannot take {layout}; use compile or harvest"
         if self.sharded and self.master_weights:
             return f"master_weights=true cannot take {layout}"
         return None
@@ -183,6 +266,43 @@ class Point:
     choices: dict[str, str]
     # In the grid. The first is the baseline.
     position: int = 0
+
+
+# The keys that trial ids were first made of, by their parent. Never add to it.
+_FIRST_KEYS = {
+    "": "workload data mode batch_size accumulation global_batch world_size nodes placement "
+    "cpus_per_rank device precision master_weights capture parallel checkpointing optimizer "
+    "schedule clip_grad_norm seed env measure verify profile peak_tflops price max_memory "
+    "timeout labels",
+    "measure": "warmup steps repeats pace_seconds",
+    "placement": "accelerator labels exclusive",
+    "capture": "name mode blocks",
+    "parallel": "name tensor pipeline context shard schedule compress bucket_mb rules sequence "
+    "vocab find_unused",
+}
+_SCHEMAS = {
+    "": Spec,
+    "measure": Measure,
+    "placement": Placement,
+    "capture": CaptureOptions,
+    "parallel": ParallelOptions,
+}
+_LATER_DEFAULTS = [
+    (parent, key, default)
+    for parent, schema in _SCHEMAS.items()
+    for key, default in asdict(schema()).items()
+    if key not in _FIRST_KEYS[parent].split()
+]
+
+
+def without_later_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """As it was before its later keys existed, so that adding a key changes no trial's id."""
+    config = {key: dict(value) if key in _SCHEMAS else value for key, value in config.items()}
+    for parent, key, default in _LATER_DEFAULTS:
+        node = config.get(parent, {}) if parent else config
+        if key in node and node[key] == default:
+            del node[key]
+    return config
 
 
 def digest(value: Any) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.core.metrics import described
+
 OBJECTIVES = {
     "throughput": "max:samples_per_s",
     "throughput_per_device": "max:samples_per_s_per_device",
@@ -30,8 +32,7 @@ class Objective:
     @property
     def follows_step_time(self) -> bool:
         """Whether each run gives a value of its own, better in proportion as it is faster."""
-        costs = ("step_time_s", "cost_per_million_samples")
-        return "_per_s" in self.metric if self.sign > 0 else self.metric in costs
+        return described(self.metric).speed_power == self.sign
 
     def score(self, metrics: Mapping[str, Any]) -> float | None:
         """More is better. None if the metric is missing or not a number."""

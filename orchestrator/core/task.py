@@ -45,9 +45,9 @@ class Failure:
 
 @dataclass
 class Outcome:
-    """A finished run. `reports` is each rank's JSON data, complete only without a failure."""
+    """`reports` are by rank, of the task's type in reports.py, and whole without a failure."""
 
-    reports: dict[int, dict[str, Any]] = field(default_factory=dict)
+    reports: dict[int, Any] = field(default_factory=dict)
     failure: Failure | None = None
     logs: dict[int, str] = field(default_factory=dict)
     machines: list[dict[str, Any]] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Outcome:
     sources: dict[str, str] = field(default_factory=dict)
 
     @property
-    def by_rank(self) -> list[dict[str, Any]]:
+    def by_rank(self) -> list[Any]:
         return [self.reports[rank] for rank in sorted(self.reports)]
 
 

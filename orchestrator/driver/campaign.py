@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from orchestrator.core.options import settled_device
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.study import Study
@@ -57,10 +58,10 @@ class Campaign:
     def settle(self, point: Point) -> Point:
         """Fills in the settings that were left to the hardware."""
         spec, per_gpu = point.spec, [cpus // gpus for cpus, gpus in self.cluster.shapes if gpus]
-        device = spec.device if spec.device != "auto" else "cuda" if per_gpu else "cpu"
-        share = min([*per_gpu, _MOST_CPUS_PER_GPU]) if device == "cuda" and per_gpu else 1
+        device = settled_device(spec.device, has_gpus=bool(per_gpu))
+        share = min([*per_gpu, _MOST_CPUS_PER_GPU]) if device.is_gpu and per_gpu else 1
         cpus = spec.cpus_per_rank or max(1, int(share))
-        return replace(point, spec=replace(spec, device=device, cpus_per_rank=cpus))
+        return replace(point, spec=replace(spec, device=device.name, cpus_per_rank=cpus))
 
     def resume(self, spec: Spec, *, even_cut: bool = False) -> Trial | None:
         """Takes over the stored row, if it still holds."""

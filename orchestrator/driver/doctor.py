@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.core import units
+from orchestrator.core.options import DEVICES
 from orchestrator.core.spec import COLLECTIVES, Measure, Spec
 from orchestrator.core.task import Cluster, Task
 from orchestrator.driver.scheduler import Request, Scheduler, Script
@@ -35,7 +36,8 @@ def examine(cluster: Cluster, spec: Spec) -> Checkup:
                 f"{machine['address']} has no C++ compiler, which compile and fused need"
             )
     scripts = []
-    for device, resource in (("cpu", "cpus"), ("cuda", "gpus")):
+    for device in DEVICES.values():
+        resource = "gpus" if device.is_gpu else "cpus"
         counts = [int(machine[resource]) for machine in machines if machine[resource]]
         # One rank on each node; on a lone node, two if it has room.
         if counts:
@@ -44,7 +46,7 @@ def examine(cluster: Cluster, spec: Spec) -> Checkup:
                 spec,
                 workload=_ALL_REDUCE,
                 measure=Measure(warmup=1, steps=5),
-                device=device,
+                device=device.name,
                 world_size=ranks,
                 nodes=len(counts),
                 cpus_per_rank=1,

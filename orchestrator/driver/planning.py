@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.core import gpus, units
 from orchestrator.core.collectives import sent_bytes
+from orchestrator.core.options import EAGER, GRAPH, settled_device
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Cluster, Task
 from orchestrator.core.trial import Trial
@@ -29,10 +30,9 @@ def plan_sweep(
     """In the grid's order. Plans for the named GPU, else this machine's, else its CPU."""
     (machine,) = planner.machines
     gpu = gpus.GPUS[target.gpu] if target.gpu else gpus.by_device_name(machine["gpu"] or "")
-    auto = "cuda" if gpu or machine["gpu"] else "cpu"
     by_id = {}
     for point in points:
-        device = auto if point.spec.device == "auto" else point.spec.device
+        device = settled_device(point.spec.device, has_gpus=bool(gpu or machine["gpu"])).name
         spec = replace(point.spec, device=device, cpus_per_rank=point.spec.cpus_per_rank or 1)
         by_id[spec.id] = replace(point, spec=spec)
     observer.begin(list(by_id.values()), 0)
@@ -68,20 +68,19 @@ def _estimate(point: Point, gpu: gpus.Gpu | None, machine: dict[str, Any]) -> Sc
     if spec.kind != "model":
         return replace(trial, status="invalid", error=f"workload={spec.kind} has no model to plan")
     # A plan is that of the eager step; only a replayed graph's communication differs.
-    replayed = spec.capture["name"] in ("graph", "fused")
-    alike = replace(spec, capture={"name": "graph" if replayed else "eager"})
+    alike = spec.captured_as(GRAPH if spec.capture_mode.replays_whole_step else EAGER)
     outcome = yield Request(Task("plan", alike), keep=True)
     if failure := outcome.failure:
         return replace(trial, status=failure.status, error=failure.message)
     trial.metrics, trial.notes = ({**outcome.reports[0]["metrics"]}, [*outcome.reports[0]["notes"]])
-    if spec.capture["name"] != "eager":
+    if spec.capture_mode is not EAGER:
         trial.notes.append("memory is that of the eager step; a captured one may differ")
     needs = trial.metrics["peak_memory_bytes"]
     if spec.max_memory and needs > spec.max_memory:
         trial.status, trial.metrics["fits"] = "oom", False
         limit = units.size(spec.max_memory)
         trial.error = f"a rank needs about {units.size(needs)}, over max_memory={limit}"
-    elif spec.device == "cpu":
+    elif not spec.on_gpus:
         # Only a note: the plan may well be for another machine.
         trial.metrics["fits"] = needs <= machine["memory_bytes"]
         if not trial.metrics["fits"]:

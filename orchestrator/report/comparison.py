@@ -7,7 +7,8 @@ from typing import Any
 
 from orchestrator.core import stats, units
 from orchestrator.core.errors import ConfigError
-from orchestrator.core.spec import Spec, digest, flatten, settings_of
+from orchestrator.core.options import CPU
+from orchestrator.core.spec import Spec, digest, flatten, settings_of, without_later_defaults
 from orchestrator.core.trial import Trial
 from orchestrator.report import drift, labels
 
@@ -93,7 +94,7 @@ def compare(
 
 def _why_unpaced(old: Trial, new: Trial) -> str | None:
     """None if the pace can be allowed for, and empty where nobody would expect that."""
-    if min(len(old.runs), len(new.runs)) < 2 or new.config.get("device") != "cpu":
+    if min(len(old.runs), len(new.runs)) < 2 or new.config.get("device") != CPU.name:
         return ""
     if not all("pace" in run for run in old.runs + new.runs):
         return "a run has none on record; see measure.pace_seconds"
@@ -123,7 +124,7 @@ def _percent(ratio: float | None) -> str:
 
 def _what(trial: Trial) -> dict[str, Any]:
     """Defaults stand in for keys that an earlier version did not have."""
-    config = asdict(Spec()) | trial.config
+    config = without_later_defaults(asdict(Spec()) | trial.config)
     return {key: value for key, value in config.items() if key not in _NOT_WHAT}
 
 

@@ -1,38 +1,18 @@
 """The ranked table and the lines under it, as plain text for any format to lay out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.core import stats, units
 from orchestrator.core.collectives import sent_bytes
+from orchestrator.core.metrics import METRICS, described
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import settings_of
 from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
 
-
-def _bandwidth(value: float) -> str:
-    return units.count(value, "B/s")
-
-
-# By metric, a title and how to show a value.
-_METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "parameters": ("parameters", units.count),
-    "samples_per_s": ("samples/s", units.rate),
-    "bus_bytes_per_s": ("bus bandwidth", _bandwidth),
-    "algorithm_bytes_per_s": ("algorithm bandwidth", _bandwidth),
-    "step_time_s": ("step", units.seconds),
-    "prefill_time_s": ("prefill", units.seconds),
-    "decode_time_s": ("decode", units.seconds),
-    "predicted_step_time_s": ("predicted step", units.seconds),
-    "model_flops_per_step": ("FLOPs/step", units.count),
-    "mfu": ("MFU", units.percent),
-    "peak_memory_bytes": ("memory", units.size),
-    "collectives": ("sent", lambda collectives: units.size(sent_bytes(collectives))),
-}
 _MOST_NAMED = 4
 
 
@@ -89,17 +69,15 @@ def ranking(results: Ranked) -> Ranking:
     return Ranking(columns, names, failures, notes, _answer(results, names))
 
 
-def shown(metric: str, value: float) -> str:
-    return _METRICS[metric][1](value) if metric in _METRICS else f"{value:.4g}"
-
-
 def _figures(results: Ranked) -> Iterable[Column]:
     planned = not any(trial.runs for trial in results)
-    sought = [goal.metric for goal in results.study.goals if goal.metric not in _METRICS]
+    sought = [goal.metric for goal in results.study.goals if not described(goal.metric).title]
     for metric in sought:
         values = [metric_of(trial.metrics, metric) for trial in results]
-        yield Column(metric, ["" if v is None else shown(metric, v) for v in values], values)
-    for metric, (title, show) in _METRICS.items():
+        yield Column(
+            metric, ["" if v is None else described(metric).show(v) for v in values], values
+        )
+    for metric, title, show in ((m.name, m.title, m.show) for m in METRICS.values() if m.title):
         found = [trial.metrics.get(metric) for trial in results]
         if (metric != "parameters" or planned) and any(v not in (None, {}) for v in found):
             numbers = [sent_bytes(v) if isinstance(v, dict) else v for v in found]
@@ -145,16 +123,16 @@ def _grouped(texts_by_row: Iterable[Iterable[str | None]]) -> list[str]:
 def _answer(results: Ranked, names: list[str]) -> list[str]:
     if (best := results.best) is None:
         if any(trial.status == "ok" for trial in results):
-            return ["No trial can win."] * any(trial.runs for trial in results)
+            return ["No trial can win."] if any(trial.runs for trial in results) else []
         return ["No trial succeeded." if results else "No trial has finished."]
     number = {trial.id: index for index, trial in enumerate(results, 1)}
     metric = results.study.goals[0].metric
-    figure = shown(metric, metric_of(best.metrics, metric) or 0)
+    figure = described(metric).show(metric_of(best.metrics, metric) or 0)
     if metric == "samples_per_s":
         lead = f"Fastest: {names[0]}, " if names[0] else "Throughput: "
         lead += f"{figure} samples/s"
     else:
-        title = _METRICS[metric][0] if metric in _METRICS else metric
+        title = described(metric).title or metric
         lead = f"Best: {names[0]}, {title} {figure}" if names[0] else f"{title}: {figure}"
     lines = [lead + (", verified against eager fp32 (✓)." if best.verified else ".")]
     base, speedup = results.baseline, results.speedup(best)

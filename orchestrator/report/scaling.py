@@ -5,12 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.core import units
+from orchestrator.core.metrics import METRICS
 from orchestrator.core.spec import settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
 
 # What may change along with the world size, if the samples of a step keep pace or stay the same.
 _FOLLOWING = ("world_size", "nodes", "batch_size", "accumulation", "global_batch")
+_COLUMNS = {
+    "samples/s": "samples_per_s",
+    "tokens/s": "tokens_per_s",
+    **{f"p{percent}": f"latency_p{percent}_s" for percent in (50, 90, 99)},
+    "memory": "peak_memory_bytes",
+}
 
 
 @dataclass
@@ -67,25 +74,23 @@ def scaling(trials: Sequence[Trial]) -> list[Series]:
 def scaling_rows(found: Sequence[Series]) -> list[list[str]]:
     """A header and its rows; nothing if the world size does not vary."""
     trials = [step.trial for series in found for step in series.steps]
-    columns = (
-        ("samples/s", "samples_per_s", units.rate),
-        ("tokens/s", "tokens_per_s", units.rate),
-        *((f"p{n}", f"latency_p{n}_s", units.seconds) for n in (50, 90, 99)),
-        ("memory", "peak_memory_bytes", units.size),
-    )
-    shown = [column for column in columns if any(t.metrics.get(column[1]) for t in trials)]
+    shown = {
+        title: METRICS[name]
+        for title, name in _COLUMNS.items()
+        if any(trial.metrics.get(name) for trial in trials)
+    }
     rows = [
         [
             "" if index else f"{series.kind}: {series.label}",
             str(step.trial.config["world_size"]),
             f"{step.speedup:.2f}",
             units.percent(step.efficiency),
-            *(show(v) if (v := step.trial.metrics.get(key)) else "" for _, key, show in shown),
+            *(m.show(v) if (v := step.trial.metrics.get(m.name)) else "" for m in shown.values()),
         ]
         for series in found
         for index, step in enumerate(series.steps)
     ]
-    header = ["scaling", "world_size", "speed-up", "efficiency", *(name for name, _, _ in shown)]
+    header = ["scaling", "world_size", "speed-up", "efficiency", *shown]
     return [header, *rows] if rows else []
 
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import seeds
-from orchestrator.runtime.capture.modes.table import build_step
-from orchestrator.runtime.capture.step import Step, mean
+from orchestrator.runtime.backend.device import is_accelerator
+from orchestrator.runtime.capture.step import Step, mean, step_for
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import Feed, feed_for, to_device
 from orchestrator.runtime.parallel.layout import Layout
@@ -46,7 +46,7 @@ class Trainer:
     def new_feed(self) -> Feed:
         """This replica's data, from step 0."""
         return feed_for(
-            self.workload, self.spec, self.own_micro_batches, pin=self.device.type == "cuda"
+            self.workload, self.spec, self.own_micro_batches, pin=is_accelerator(self.device)
         )
 
     @contextlib.contextmanager
@@ -80,6 +80,9 @@ class Trainer:
             self.step.before_micro_batch = None  # seeding would only add to the step time
         self.steps_taken += 1
 
+    def zero_grad(self) -> None:
+        self.step.zero_grad()
+
     def has_drawn(self) -> bool:
         """Whether the last micro-batch drew random numbers."""
         return any(map(seeds.has_drawn, self._generators))
@@ -92,7 +95,7 @@ class Trainer:
             split_dims(model, rules, 1)
         group = dist.group.WORLD if spec.replicas > 1 else None
         recipe = assembly.build_recipe(spec, self.workload, model.parameters(), group)
-        return build_step(spec.capture["name"], recipe)
+        return step_for(recipe)
 
     def _laid_out(self) -> Step:
         self.layout = Layout(self.spec, self.dims, self.device)

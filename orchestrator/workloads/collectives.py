@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.core.options import DEVICES
 
 
 @dataclass
@@ -71,6 +72,6 @@ def build(
     each = bytes // 4 // parts
     if not each:
         raise InvalidTrial(f"workload.bytes={bytes}: {op} needs {4 * parts} or more here")
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = next(kind.name for kind in DEVICES.values() if kind.collectives == dist.get_backend())
     sizes = (each * parts, each * (parts > 1), each * parts * (op in ("all_to_all", "send_recv")))
     return Collective(op, *(torch.zeros(size, device=device) for size in sizes))

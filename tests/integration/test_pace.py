@@ -79,7 +79,7 @@ def test_a_dead_pacer_names_the_key(trials):
 def test_forks_share_a_heap_layout_unless_it_is_shuffled(call, layouts):
     program = f"""
 import ctypes, os
-from orchestrator.runtime import heap
+from orchestrator.runtime.backend import heap
 for _ in range(8):
     if os.fork() == 0:
         {call}
@@ -94,7 +94,7 @@ for _ in range(8):
 def test_a_processor_clock_that_stands_still_gives_way_to_the_wall_clock():
     program = """
 import time
-from orchestrator.runtime.pacer import pacer
+from orchestrator.runtime.instruments.pacer import pacer
 time.thread_time = lambda: 0.0
 with pacer() as ask:
     print(min(ask().values()))

@@ -69,7 +69,7 @@ def test_trials_run_side_by_side_but_never_on_a_compilers_cores(oversubscribed):
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 20))
 def test_a_gang_takes_as_few_nodes_as_hold_it(cpus, world_size):
     nodes = [placement.Node(str(n), "", count, 0) for n, count in enumerate(cpus)]
-    spec = Spec(world_size=world_size, cpus_per_rank=1)
+    spec = Spec(world_size=world_size, cpus_per_rank=1, device="cpu")
     if world_size > sum(cpus):
         with pytest.raises(
             placement.DoesNotFit, match=f"needs {world_size} CPUs.*has {sum(cpus)} CPUs"

@@ -130,7 +130,7 @@ class Gang:
         return pending
 
     def _gpus(self, index: int, count: int) -> list[str]:
-        if self._task.spec.device != "cuda" or self._group is None:
+        if not self._task.spec.on_gpus or self._group is None:
             return []
         where = PlacementGroupSchedulingStrategy(self._group, index)
         return ray.get(

@@ -79,13 +79,13 @@ def _eligible(spec: Spec, nodes: list[Node]) -> list[Node]:
 
 
 def _needs(spec: Spec, ranks: int) -> dict[str, float]:
-    gpus = {"GPU": float(ranks)} if spec.device == "cuda" else {}
+    gpus = {"GPU": float(ranks)} if spec.on_gpus else {}
     return {"CPU": float(ranks * (spec.cpus_per_rank or 1)), **gpus}
 
 
 def _capacity(spec: Spec, node: Node) -> int:
     by_cpus = int(node.cpus // (spec.cpus_per_rank or 1))
-    ranks = min(by_cpus, int(node.gpus)) if spec.device == "cuda" else by_cpus
+    ranks = min(by_cpus, int(node.gpus)) if spec.on_gpus else by_cpus
     return ranks - ranks % spec.degree("tensor")  # a tensor-parallel group stays on one node
 
 

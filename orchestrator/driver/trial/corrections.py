@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from orchestrator.core.options import COMPILE
 from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
 
@@ -15,12 +16,12 @@ class Correction(NamedTuple):
 # Only ever append.
 CORRECTIONS = (
     Correction(
-        lambda spec: spec.capture["name"] in ("graph", "fused"),
+        lambda spec: spec.capture_mode.replays_whole_step,
         "it is from a version that refused more models, and replayed checkpointed dropout wrongly",
     ),
     Correction(
         lambda spec: (
-            spec.capture["name"] == "compile" and not (spec.sharded or spec.capture.get("blocks"))
+            spec.capture_mode is COMPILE and not (spec.sharded or spec.capture_options.blocks)
         ),
         "it is from a version that left the loss uncompiled",
     ),

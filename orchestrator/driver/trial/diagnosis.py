@@ -5,13 +5,12 @@ from statistics import median, median_low
 from typing import Any
 
 from orchestrator.core import units
+from orchestrator.core.options import DEVICES, FUSED
 from orchestrator.core.spec import Spec
 
 _WAITING_SHARE = 0.35
 _BUSY_UTILISATION = 0.5
 _STRAGGLER_FACTOR = 1.25
-# An operator quicker than this costs more to launch than to run.
-_SHORT_SECONDS = {"cpu": 30e-6, "cuda": 5e-6}
 _PRODUCT = re.compile(r"mm|conv|attention|fmha|flash|rnn|cutlass|nvjet", re.IGNORECASE)
 _MOST_OPERATORS = 15
 _WAITS = ("data", "communication")
@@ -75,7 +74,7 @@ def _shares(
     for operator in operators:
         if re.search("c10d|nccl", operator["name"], re.IGNORECASE):
             continue
-        if operator["seconds"] / operator["calls"] < _SHORT_SECONDS[spec.device]:
+        if operator["seconds"] / operator["calls"] < DEVICES[spec.device].launch_seconds:
             kind = "launch"
         elif operator["intensity"] is None:
             kind = "compute" if _PRODUCT.search(operator["name"]) else "memory"
@@ -112,8 +111,8 @@ def _bound(
 
 def _advice(bound: str, spec: Spec) -> str:
     larger = f"batch_size={2 * spec.batch_size}"
-    unfused = spec.capture["name"] != "fused"
-    in_fp32 = spec.precision in ("fp32", "tf32")
+    unfused = spec.capture_mode is not FUSED
+    in_fp32 = not spec.number_format.is_low
     if bound == "input":
         return (
             f"a DataLoader with more num_workers, and cpus_per_rank={2 * (spec.cpus_per_rank or 1)}"

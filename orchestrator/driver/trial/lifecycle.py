@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import asdict, replace
 
 from orchestrator.core import units
+from orchestrator.core.options import EAGER
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome, Task
 from orchestrator.core.trial import Trial
@@ -56,7 +57,7 @@ def measure_again(finalists: list[tuple[Spec, Trial]], runs: dict[str, int]) -> 
 
 def eager_twin(spec: Spec) -> Spec | None:
     """The spec against which a capture has to pay for itself."""
-    return None if spec.capture["name"] == "eager" else replace(spec, capture={"name": "eager"})
+    return None if spec.capture_mode is EAGER else spec.captured_as(EAGER)
 
 
 def _run_trial(
@@ -103,7 +104,7 @@ def _verify(spec: Spec, trial: Trial) -> Script[None]:
         verdict = verify.judge(spec, probes, expected)
         if not verdict.verified:
             noise = yield Request(
-                replace(plain, kind="noise", jitter=verify.rounding_of(spec)), keep=True
+                replace(plain, kind="noise", jitter=verify.rounding_of(spec).name), keep=True
             )
             verdict = verify.judge(spec, probes, expected, noise.reports.get(0))
     trial.verified = verdict.verified

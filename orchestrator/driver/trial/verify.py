@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any
 
-from orchestrator.core.spec import TOLERANCES, Measure, Spec
+from orchestrator.core.options import EAGER, FP32, Precision
+from orchestrator.core.reports import VerifyReport
+from orchestrator.core.spec import Measure, Spec
 
 # Some models magnify rounding. They are allowed this many times what jittering the reference's
 # own weights by one rounding error does to it.
@@ -23,7 +25,6 @@ _FLOOR = 0.05
 # direction of an update is far noisier than its size.
 _UPDATE_DIRECTION = 10.0
 
-Probe = dict[str, Any]
 Sketches = dict[str, list[float]]
 
 
@@ -35,28 +36,25 @@ class Verdict:
 
 
 def is_reference(spec: Spec) -> bool:
-    plain = spec.capture["name"] == "eager" and spec.precision == "fp32" and spec.world_size == 1
+    plain = spec.capture_mode is EAGER and spec.number_format is FP32 and spec.world_size == 1
     return plain and not spec.checkpointing and not spec.sharded
 
 
-def rounding_of(spec: Spec) -> str:
+def rounding_of(spec: Spec) -> Precision:
     """The coarsest number format in the step."""
-    formats = (spec.precision, spec.parallel.get("compress"))
-    return max((name for name in formats if name in TOLERANCES), key=TOLERANCES.__getitem__)
+    formats = filter(None, (spec.number_format, spec.parallel_options.wire))
+    return max(formats, key=lambda precision: precision.tolerances)
 
 
 def reference_of(spec: Spec) -> Spec:
     """The same training on one rank. Settings that cannot matter are reset, so trials share it."""
     return replace(
-        spec,
+        spec.on_one_rank(),
         accumulation=spec.accumulation * spec.replicas,
-        world_size=1,
         nodes=None,
         placement=replace(spec.placement, exclusive=False),
-        precision="fp32",
+        precision=FP32.name,
         master_weights=False,
-        capture={"name": "eager"},
-        parallel={"name": "ddp"},
         checkpointing=False,
         measure=Measure(),
         peak_tflops=None,
@@ -65,7 +63,10 @@ def reference_of(spec: Spec) -> Spec:
 
 
 def judge(
-    spec: Spec, probes: list[Probe], reference: Probe, jittered: Probe | None = None
+    spec: Spec,
+    probes: list[VerifyReport],
+    reference: VerifyReport,
+    jittered: VerifyReport | None = None,
 ) -> Verdict:
     """`probes` has one entry a rank. Without `jittered`, only the stated tolerances apply."""
     errors: dict[str, float] = {}
@@ -87,19 +88,19 @@ def judge(
                     what = quantity if name == "all" else f"{quantity} of {name}"
                     problems.append(
                         f"step {index}: the {what} differs from eager fp32 on one rank by "
-                        f"{error:.2g}, relative; {rounding} allows {allowed:.2g}"
+                        f"{error:.2g}, relative; {rounding.name} allows {allowed:.2g}"
                     )
-    if problems and reference["random"] and spec.precision != "fp32":
+    if problems and reference["random"] and spec.number_format is not FP32:
         return Verdict(None, "it draws random numbers, which differ between precisions", errors)
     if problems:
         return Verdict(False, problems[0], errors)
     if too_noisy:
-        return Verdict(None, f"rounding to {rounding} alone swamps its gradients", errors)
+        return Verdict(None, f"rounding to {rounding.name} alone swamps its gradients", errors)
     return Verdict(True, None, errors)
 
 
-def _stated(precision: str, quantity: str) -> float:
-    for_losses, for_tensors = TOLERANCES[precision]
+def _stated(precision: Precision, quantity: str) -> float:
+    for_losses, for_tensors = precision.tolerances
     if quantity == "loss":
         return for_losses
     return for_tensors * (_UPDATE_DIRECTION if quantity == "update" else 1)
@@ -115,7 +116,7 @@ def _whole_steps(by_rank: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     return (step | together for step in by_rank)
 
 
-def _usual_gradients(reference: Probe) -> dict[tuple[str, str], float]:
+def _usual_gradients(reference: VerifyReport) -> dict[tuple[str, str], float]:
     """A bias's gradient can cancel out on one batch, and its rounding error does not."""
     steps = [step["gradient"] for step in reference["steps"] if "gradient" in step]
     return {

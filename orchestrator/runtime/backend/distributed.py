@@ -7,8 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.options import DEVICES
 from orchestrator.core.spec import Spec
+from orchestrator.runtime.backend.device import (
+    device_at,
+    is_accelerator,
+    select_device,
+    synchronize,
+)
 
 # The agent's own timeout must come first: it can say which rank hung.
 _TIMEOUT_MARGIN = timedelta(minutes=5)
@@ -16,7 +22,7 @@ _TIMEOUT_MARGIN = timedelta(minutes=5)
 
 def join(spec: Spec, rendezvous: int | None) -> torch.device:
     """`rendezvous` is the descriptor of a shared file, or of rank 0's socket across nodes."""
-    device = _device(spec)
+    device = select_device(spec.device, int(os.environ["LOCAL_RANK"]), spec.number_format)
     rank = int(os.environ["RANK"])
     timeout = timedelta(seconds=spec.timeout) + _TIMEOUT_MARGIN
     store: dist.Store
@@ -33,31 +39,25 @@ def join(spec: Spec, rendezvous: int | None) -> torch.device:
             wait_for_workers=False,
             master_listen_fd=rendezvous,
         )
-    on_gpu = device.type == "cuda"
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        DEVICES[spec.device].collectives,
         store=store,
         rank=rank,
         world_size=spec.world_size,
         timeout=timeout,
-        device_id=device if on_gpu else None,
+        device_id=device if spec.on_gpus else None,
     )
     return device
 
 
 def environment(device: torch.device) -> dict[str, Any]:
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "device": device_at(device).name() if is_accelerator(device) else device.type,
         "backend": str(dist.get_backend()),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
     }
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def barrier(device: torch.device) -> None:
@@ -73,19 +73,3 @@ def all_min(value: int, device: torch.device) -> int:
     agreed = torch.tensor([value], device=device)
     dist.all_reduce(agreed, dist.ReduceOp.MIN)
     return int(agreed)
-
-
-def _device(spec: Spec) -> torch.device:
-    if spec.device != "cuda":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise OrchestratorError(
-            f"device=cuda, but torch {torch.__version__} finds no GPU with "
-            f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}"
-        )
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    # Torch's default lets convolutions use TF32, which would make "fp32" untrue.
-    torch.backends.cuda.matmul.allow_tf32 = spec.precision == "tf32"
-    torch.backends.cudnn.allow_tf32 = spec.precision == "tf32"
-    return device

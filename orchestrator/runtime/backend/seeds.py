@@ -6,6 +6,8 @@ import random
 import numpy
 import torch
 
+from orchestrator.runtime.backend.device import is_accelerator
+
 
 def derive(*parts: int | str) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
@@ -20,9 +22,12 @@ def seed_host(seed: int) -> None:
 
 def generators(device: torch.device) -> list[torch.Generator]:
     """The default generators that a model on this device draws from."""
-    if device.type != "cuda":
+    if not is_accelerator(device):
         return [torch.default_generator]
-    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [
+        torch.default_generator,
+        torch.get_device_module(device).default_generators[device.index],
+    ]
 
 
 def has_drawn(generator: torch.Generator) -> bool:

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from orchestrator.core.options import CAPTURES
 from orchestrator.runtime.capture.update import applied
 from orchestrator.runtime.model.recipe import Recipe
 
@@ -18,6 +20,8 @@ class Step(ABC):
     model's output, or a list of them for several micro-batches.
     """
 
+    # Of its row in `CAPTURES`. This is what a result reports as `capture_used`.
+    name: str
     # Calls before the step runs at its final speed.
     steps_to_settle = 0
     records_each_shape = False
@@ -86,6 +90,10 @@ class Step(ABC):
 
     @abstractmethod
     def _infer(self, batch: Any) -> Any: ...
+
+
+def step_for(recipe: Recipe) -> Step:
+    return resolve_name(CAPTURES[recipe.capture.name].step)(recipe)
 
 
 def mean(losses: Sequence[Tensor]) -> Tensor:

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from orchestrator.core.spec import TOLERANCES
 from orchestrator.core.task import Failure
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.backend.clock import time_calls
+from orchestrator.runtime.backend.device import time_calls
 from orchestrator.runtime.backend.failures import Explained
 from orchestrator.runtime.backend.torch_private import tensors_in
 from orchestrator.runtime.backend.trees import fresh
-from orchestrator.runtime.capture.modes.table import build_step
+from orchestrator.runtime.capture.step import step_for
 from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.trainer import Trainer
 
@@ -35,11 +34,11 @@ def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, fl
     ):
         recipe = replace(plain, loss=function)
         expected = recipe.forward(recipe.model, fresh(batch))
-        step = build_step(spec.capture["name"], recipe)
+        step = step_for(recipe)
         step.pause_checks()
         call = partial(step, batch)
         time_calls(call, max(spec.measure.warmup, step.steps_to_settle), device)
-        if spec.verify and not _agrees(call(), expected, TOLERANCES[spec.precision][1]):
+        if spec.verify and not _agrees(call(), expected, spec.number_format.tolerances[1]):
             raise Explained(Failure("mismatch", f"the result of {name} differs from eager's"))
         distributed.barrier(device)
         timed[name] = {

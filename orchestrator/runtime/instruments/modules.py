@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from orchestrator.core.module_tree import ModuleTree
-from orchestrator.runtime.backend.distributed import synchronize
+from orchestrator.runtime.backend.device import is_accelerator, synchronize
 from orchestrator.runtime.backend.torch_private import (
     next_node_number,
     node_number,
@@ -172,7 +172,7 @@ def _restoring(model: nn.Module, device: torch.device) -> Iterator[None]:
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}
     model.zero_grad()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if is_accelerator(device) else []):
             yield
     finally:
         for parameter, gradient in gradients.items():

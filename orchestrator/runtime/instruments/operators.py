@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import profile
 
 from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.backend.device import device_at, synchronize
 from orchestrator.runtime.backend.torch_private import name_of, tensors_in
 from orchestrator.runtime.flops.counter import Counter
 from orchestrator.runtime.trainer import Trainer
@@ -50,18 +51,18 @@ class _Costs(Counter):
 
 
 def profile_step(trainer: Trainer) -> dict[str, Any]:
-    on_gpu = trainer.device.type == "cuda"
+    on_gpu = trainer.spec.on_gpus
     costs = _Costs()
     trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
     with costs.watching():
         trainer.advance()
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = device_at(trainer.device).profiler_activities
     for _ in range(2):  # the first pass pays for the profiler's own start
         trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
         distributed.barrier(trainer.device)
         with profile(activities=activities) as profiler:
             trainer.advance()
-            distributed.synchronize(trainer.device)
+            synchronize(trainer.device)
     events = list(profiler.events() or [])
     operators = _operators(events, costs.by_name, on_gpu)
     if on_gpu:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+from orchestrator.core.options import CPU
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.instruments.pacer import Pacer
@@ -21,7 +22,7 @@ _MOST_STRETCHES = 5
 
 def wants_pace(task: Task) -> bool:
     spec = task.spec
-    timed_on_cpu = (task.kind, spec.kind, spec.device) == ("measure", "model", "cpu")
+    timed_on_cpu = (task.kind, spec.kind, spec.device) == ("measure", "model", CPU.name)
     return timed_on_cpu and spec.measure.repeats > 1 and spec.measure.pace_seconds > 0
 
 

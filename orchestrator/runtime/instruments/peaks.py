@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from orchestrator.core import gpus
+from orchestrator.core.options import Precision
 from orchestrator.core.spec import Spec, digest
-from orchestrator.host.machine import cache_folder, cpu_name
-from orchestrator.runtime.backend.distributed import synchronize
-from orchestrator.runtime.model.recipe import LOW_PRECISION
+from orchestrator.host.machine import cache_folder
+from orchestrator.runtime.backend.device import device_at, is_accelerator, synchronize
+from orchestrator.runtime.model.precision import dtype_of
 
 _LONG_ENOUGH_SECONDS = 0.01
 _SECONDS_PER_KERNEL = 0.25
@@ -22,22 +23,21 @@ _COPIED_BYTES = 2**27
 
 
 def peak_of(spec: Spec, device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+    name = device_at(device).name()
     gpu = gpus.by_device_name(name)
     if gpu and (flops := gpu.flops(spec.precision)):
         peak = {"flops": flops, "bandwidth": gpu.terabytes_per_s * 1e12, "source": "published"}
     else:
-        peak = _remembered(name, spec.precision, device)
+        peak = _remembered(name, spec.number_format, device)
     if spec.peak_tflops is not None:
         peak |= {"flops": spec.peak_tflops * 1e12, "source": "stated"}
     return peak
 
 
-def _remembered(name: str, precision: str, device: torch.device) -> dict[str, Any]:
-    threads = torch.get_num_threads() if device.type == "cpu" else None
-    path = (
-        cache_folder() / "peaks" / f"{digest([name, precision, threads, torch.__version__])}.json"
-    )
+def _remembered(name: str, precision: Precision, device: torch.device) -> dict[str, Any]:
+    threads = None if is_accelerator(device) else torch.get_num_threads()
+    key = digest([name, precision.name, threads, torch.__version__])
+    path = cache_folder() / "peaks" / f"{key}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # one rank measures, undisturbed by the others
@@ -45,7 +45,7 @@ def _remembered(name: str, precision: str, device: torch.device) -> dict[str, An
         try:
             return json.load(file)
         except ValueError:
-            peak = _measure(LOW_PRECISION.get(precision, torch.float32), device)
+            peak = _measure(dtype_of(precision), device)
             file.truncate(0)
             json.dump(peak, file)
             return peak
@@ -67,7 +67,7 @@ def _measure(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         return lambda: F.conv2d(images, weight, padding=1), 2 * images.numel() * 128 * 9
 
     rates = []
-    for make in (product, convolution) if device.type == "cpu" else (product,):
+    for make in (product,) if is_accelerator(device) else (product, convolution):
         side = 64
         while _seconds(make(side)[0], device, 0) < _LONG_ENOUGH_SECONDS and side < _LARGEST_SIDE:
             side *= 2

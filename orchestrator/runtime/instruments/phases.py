@@ -1,11 +1,10 @@
 """A step's time by phase, from marks that the step itself makes."""
 
 from collections import defaultdict
-
-import torch
+from collections.abc import Callable
 
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.backend.clock import clock_for
+from orchestrator.runtime.backend.device import device_at
 from orchestrator.runtime.trainer import Trainer
 
 _STEPS = 5
@@ -17,16 +16,16 @@ def time_phases(trainer: Trainer) -> list[dict[str, float]]:
 
 
 def _one_step(trainer: Trainer) -> dict[str, float]:
-    clock, on_gpu = clock_for(trainer.device), trainer.device.type == "cuda"
+    device = device_at(trainer.device)
+    clock = device.clock()
     phases: list[str] = []
-    open_range: list[int] = []
+    ends: list[Callable[[], None]] = []
 
     def begin(phase: str) -> None:
-        # Start and end, not push and pop: one mark comes from autograd's thread.
-        if open_range:
-            torch.cuda.nvtx.range_end(open_range.pop())
-        if on_gpu and phase:
-            open_range.append(torch.cuda.nvtx.range_start(phase))
+        if ends:
+            ends.pop()()
+        if phase:
+            ends.append(device.open_range(phase))
         phases.append(phase)
         clock.mark()
 

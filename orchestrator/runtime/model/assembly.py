@@ -88,12 +88,13 @@ def build_recipe(
         model=workload.model,
         loss=forward_of(workload, spec),
         optimizer=_build_optimizer(spec, weights),
-        precision=spec.precision,
+        precision=spec.number_format,
         clip_grad_norm=spec.clip_grad_norm,
         master_weights=spec.master_weights,
         group=group,
         blocks=workload.blocks,
-        options=spec.parallel | spec.capture,
+        capture=spec.capture_options,
+        parallel=spec.parallel_options,
     )
 
 

@@ -1,7 +1,8 @@
 """What a step computes, whichever way it is captured."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
-
-LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from orchestrator.core.options import FP32, Precision
+from orchestrator.core.spec import CaptureOptions, ParallelOptions
+from orchestrator.runtime.backend.torch_private import NORMS
+from orchestrator.runtime.model.precision import dtype_of
 
 
 @dataclass
@@ -20,19 +23,21 @@ class Recipe:
     model: nn.Module
     loss: Callable[[Any, Any], Any]
     optimizer: torch.optim.Optimizer | None
-    precision: str = "fp32"
+    precision: Precision = FP32
     clip_grad_norm: float | None = None
     master_weights: bool = False
     # The data-parallel replicas, if there are several.
     group: dist.ProcessGroup | None = None
     blocks: Sequence[nn.Module] | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    capture: CaptureOptions = field(default_factory=CaptureOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
 
     def __post_init__(self) -> None:
         anchor = next(self.model.parameters(), next(self.model.buffers(), None))
         default = torch.device("cpu")
         self.device = default if anchor is None else anchor.device
-        self._low = LOW_PRECISION.get(self.precision)
+        self._dtype, context = dtype_of(self.precision), self.precision.context
+        self._context = None if context is None else resolve_name(context)
         # Each low-precision parameter's fp32 copy, which takes its place in the optimizer.
         self.masters: dict[Tensor, Tensor] = {}
         # For shards, which have to stay where they are: how many ranks hold each.
@@ -54,10 +59,10 @@ class Recipe:
     ) -> Any:
         """`model` and `loss` may be wrapped forms of the recipe's own."""
         loss = loss or self.loss
-        if self._low is None:
+        if self._context is None:
             result = loss(model, batch)
         else:
-            with torch.autocast(self.device.type, self._low, cache_enabled=cache_casts):
+            with self._context(self.device, self._dtype, cache_casts):
                 result = loss(model, batch)
         if self.optimizer is None:
             return result
@@ -97,20 +102,19 @@ class Recipe:
 
     def _lower_the_model(self) -> None:
         # Normalisation kernels want their affine weights in the type of their statistics.
-        norms = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-        kept = {p for m in self.model.modules() if isinstance(m, norms) for p in m.parameters()}
+        kept = {p for m in self.model.modules() if isinstance(m, NORMS) for p in m.parameters()}
         for parameter in self.model.parameters():
             if parameter.is_floating_point() and parameter not in kept:
                 if self.optimizer and parameter.requires_grad:
                     self.masters[parameter] = _master_of(parameter)
-                parameter.data = parameter.data.to(self._low)
+                parameter.data = parameter.data.to(self._dtype)
         self._add_masters()
 
     def _add_masters(self) -> None:
         """Also for a parameter that is thawed, or joins the optimizer, in mid-training."""
         for group in self.optimizer.param_groups if self.optimizer else []:
             for index, weight in enumerate(group["params"]):
-                if weight.dtype == self._low and weight.requires_grad:
+                if weight.dtype == self._dtype and weight.requires_grad:
                     if weight not in self.masters:
                         self.masters[weight] = _master_of(weight)
                     group["params"][index] = self.masters[weight]

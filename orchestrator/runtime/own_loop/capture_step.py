@@ -1,17 +1,24 @@
 """The step that a sweep measured, for the user's own training loop."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from orchestrator.core.errors import ConfigError, suggest
-from orchestrator.core.spec import CAPTURES, COMPILE_MODES, Spec
-from orchestrator.runtime.capture.modes.table import build_step
-from orchestrator.runtime.capture.step import Step
+from orchestrator.core.errors import ConfigError
+from orchestrator.core.options import PRECISIONS
+from orchestrator.core.rules import Rule, rules_of
+from orchestrator.core.spec import CaptureOptions, Spec
+from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model.blocks import find_blocks, recompute
 from orchestrator.runtime.model.recipe import Recipe
+
+# TF32 is a switch of the whole process, which is the user's to set.
+_PRECISION = Rule(
+    choices=[p.name for p in PRECISIONS.values() if not p.allows_tf32], optional=False
+)
 
 
 def capture_step(
@@ -34,31 +41,39 @@ def capture_step(
     an optimizer it runs `loss(model, batch)` under `no_grad` and returns its result. Pass the
     plain model, already on its device; `group` averages gradients over those ranks.
     """
-    for name, value, choices in (
-        ("capture", capture, CAPTURES),
-        ("precision", precision, ("fp32", "bf16", "fp16")),
-        ("compile_mode", compile_mode, COMPILE_MODES),
-    ):
-        if value not in choices:
-            raise ConfigError(f"{name}={value!r} is not known; {suggest(str(value), choices)}")
-    mode = "infer" if optimizer is None else "train"
+    rules, capture_rules = rules_of(Spec), rules_of(CaptureOptions)
+    options = {
+        "name": capture_rules["name"].check("capture", capture),
+        "mode": capture_rules["mode"].check("compile_mode", compile_mode),
+        "blocks": compile_blocks,
+    }
     spec = Spec(
-        mode=mode, precision=precision, master_weights=master_weights, capture={"name": capture}
+        mode="infer" if optimizer is None else "train",
+        precision=_PRECISION.check("precision", precision),
+        master_weights=master_weights,
+        clip_grad_norm=clip_grad_norm,
+        capture=options,
     )
+    if clip_grad_norm != math.inf:  # which measures the norm without clipping
+        rules["clip_grad_norm"].check("clip_grad_norm", clip_grad_norm and float(clip_grad_norm))
     if reason := spec.illegal():
         raise ConfigError(reason)
-    if clip_grad_norm is not None and not clip_grad_norm > 0:
-        raise ConfigError(f"clip_grad_norm={clip_grad_norm}: must be above 0")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         raise ConfigError("pass the plain model and group=..., not a DistributedDataParallel")
     if master_weights and optimizer is not None and optimizer.state:
         raise ConfigError("with master_weights, load the optimizer's state after capture_step")
     if checkpointing and optimizer is not None:
         recompute(find_blocks(model, None, "checkpointing=True"))
-    options = {"mode": compile_mode, "blocks": compile_blocks}
     recipe = Recipe(
-        model, loss, optimizer, precision, clip_grad_norm, master_weights, group, options=options
+        model,
+        loss,
+        optimizer,
+        spec.number_format,
+        clip_grad_norm,
+        master_weights,
+        group,
+        capture=spec.capture_options,
     )
-    step = build_step(capture, recipe)
+    step = step_for(recipe)
     step.refuses_second_update = True
     return step

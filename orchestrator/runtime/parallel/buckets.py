@@ -6,20 +6,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.core.spec import ParallelOptions
+from orchestrator.runtime.model.precision import dtype_of
+
 _MIB = 2**20
+# DDP's default.
+_BUCKET_MB = 25
 
 
-def all_reduce(
-    tensors: Sequence[Tensor],
-    group: dist.ProcessGroup,
-    *,
-    average: bool = False,
-    bucket_mb: float = 25,
-    wire: torch.dtype | None = None,
-) -> None:
-    for bucket in _buckets(tensors, bucket_mb * _MIB):
-        flat = _flatten(bucket)
-        flat = (flat.div_(group.size()) if average else flat).to(wire)
+def all_reduce(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    for bucket in _buckets(tensors, _BUCKET_MB * _MIB):
+        dist.all_reduce(flat := _flatten(bucket), group=group)
+        _unflatten(flat, bucket)
+
+
+def average(tensors: Sequence[Tensor], group: dist.ProcessGroup, options: ParallelOptions) -> None:
+    """In the buckets and the precision that DDP would use."""
+    wire = dtype_of(options.wire) if options.wire else None
+    for bucket in _buckets(tensors, (options.bucket_mb or _BUCKET_MB) * _MIB):
+        flat = _flatten(bucket).div_(group.size()).to(wire)
         dist.all_reduce(flat, group=group)
         _unflatten(flat, bucket)
 

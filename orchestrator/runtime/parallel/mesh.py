@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.options import MESH_AXES
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend.torch_private import real_tensors
 
-AXES = ("pipeline", "data", "context", "tensor")
+AXES = tuple(MESH_AXES)
 
 
 class ParallelDims:
@@ -19,7 +20,7 @@ class ParallelDims:
 
     def __init__(self, spec: Spec, device_type: str) -> None:
         self._spec, self._device_type = spec, device_type
-        self.sizes = {axis: spec.replicas if axis == "data" else spec.degree(axis) for axis in AXES}
+        self.sizes = {axis: spec.degree(axis) for axis in AXES}
         self.position, rank = {}, dist.get_rank()
         for axis in reversed(AXES):
             rank, self.position[axis] = divmod(rank, self.sizes[axis])
@@ -49,7 +50,7 @@ class ParallelDims:
 
     @property
     def data_parallel_size(self) -> int:
-        return self.sizes["data"] * self.sizes["context"]
+        return self._spec.data_parallel_size
 
     def _within(self, inner: dict[str, int]) -> DeviceMesh:
         sizes = {"pipeline": self.sizes["pipeline"], **inner, "tensor": self.sizes["tensor"]}

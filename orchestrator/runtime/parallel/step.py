@@ -31,9 +31,9 @@ class ShardedStep(EagerStep):
             raise InvalidTrial(f"{name} needs the whole model on each rank; use parallel=ddp alone")
         super().__init__(recipe)
         self._layout, self._pieces = layout, weights
-        self._mode = layout.spec.capture["name"]
+        self.name = self._mode = layout.spec.capture["name"]
         self.steps_to_settle = {"eager": 1, "compile": 1, "harvest": 2}[self._mode]
-        self._scale = LossScale(recipe.device) if recipe.precision == "fp16" else None
+        self._scale = LossScale(recipe.device) if recipe.precision.scales_loss else None
         self._needs_norm = self._scale is not None or recipe.clip_grad_norm is not None
         self._graphs = graphs_for(recipe.device, "harvest", compiled=False)
         self._update: CapturedUpdate | None = None

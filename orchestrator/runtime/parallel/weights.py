@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import local
-from orchestrator.runtime.model.recipe import LOW_PRECISION
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
 
@@ -69,14 +68,8 @@ class Weights:
         if partial := [local(g) for name, g in found.items() if name in layout.partial_names]:
             buckets.all_reduce(partial, layout.dims.whole.get_group("tensor"))
         if self.data_parallel is not None and not self.uses_ddp:
-            options = layout.spec.parallel
-            buckets.all_reduce(
-                [gradient for gradient in found.values() if not isinstance(gradient, DTensor)],
-                self.data_parallel,
-                average=True,
-                bucket_mb=options.get("bucket_mb") or 25,
-                wire=LOW_PRECISION.get(options.get("compress", "")),
-            )
+            unsharded = [grad for grad in found.values() if not isinstance(grad, DTensor)]
+            buckets.average(unsharded, self.data_parallel, layout.spec.parallel_options)
         for piece in self.pieces:
             piece.weight.grad = local(found[piece.name]) if piece.name in found else None
         return [piece for piece in self.pieces if piece.name in found]

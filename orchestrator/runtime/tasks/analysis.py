@@ -4,10 +4,9 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from orchestrator.core.collectives import Collectives
 from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.backend.device import device_at, synchronize
 from orchestrator.runtime.backend.trees import fresh
 from orchestrator.runtime.flops.counter import uncaptured
 from orchestrator.runtime.instruments import energy
@@ -50,9 +49,9 @@ def _collectives(trainer: Trainer) -> Collectives:
 
 
 def _energy(trainer: Trainer, step_time: float, notes: list[str]) -> float | None:
-    if trainer.device.type != "cuda":
+    if (uuid := device_at(trainer.device).nvml_uuid()) is None:
         return None
-    meter = energy.Meter(str(torch.cuda.get_device_properties(trainer.device).uuid))
+    meter = energy.Meter(uuid)
     if others := meter.foreign_processes():
         notes.append(f"{others} other processes were using the GPU")
     batches = trainer.feed.take(trainer.steps_taken)
@@ -60,7 +59,7 @@ def _energy(trainer: Trainer, step_time: float, notes: list[str]) -> float | Non
     def repeat_one_step(count: int) -> None:
         for _ in range(count):
             trainer.compute(fresh(batches))
-        distributed.synchronize(trainer.device)
+        synchronize(trainer.device)
 
     steps = distributed.all_min(energy.steps_in_window(step_time), trainer.device)
     return meter.joules_per_step(repeat_one_step, steps)

@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.backend.clock import time_calls
+from orchestrator.runtime.backend.device import time_calls
 from orchestrator.runtime.model import assembly
 
 

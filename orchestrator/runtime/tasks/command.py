@@ -13,7 +13,7 @@ from orchestrator.core.program import Program
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Failure, Status
 from orchestrator.runtime.backend import failures
-from orchestrator.runtime.instruments.memory import resident_set_peak
+from orchestrator.runtime.backend.cpu import resident_set_peak
 
 _LINES_SHOWN = 8
 _LONGEST_LINE = 300

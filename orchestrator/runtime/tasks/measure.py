@@ -11,7 +11,7 @@ import torch
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import distributed, inductor
-from orchestrator.runtime.backend.clock import clock_for
+from orchestrator.runtime.backend.device import device_at, synchronize
 from orchestrator.runtime.backend.trees import shapes_of
 from orchestrator.runtime.capture.graphs.replays import NEW_SHAPES
 from orchestrator.runtime.instruments.inference import time_inference
@@ -30,7 +30,7 @@ def measure(
 ) -> dict[str, Any]:
     spec = task.spec
     trainer = Trainer(spec, device)
-    distributed.synchronize(device)
+    synchronize(device)
     setup_s = time.perf_counter() - started
     trainer.step.pause_checks()
     run = _Run(trainer)
@@ -142,7 +142,7 @@ class _Run:
         return values
 
     def _back_to_back(self, count: int) -> list[float]:
-        trainer, clock = self._trainer, clock_for(self._trainer.device)
+        trainer, clock = self._trainer, device_at(self._trainer.device).clock()
         keep = self._losses.append if trainer.returns_loss else lambda output: None
         captures = [trainer.step.captures]
         clock.mark()

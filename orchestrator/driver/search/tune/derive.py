@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.core.options import CAPTURES, PRECISIONS, SHARDINGS
 from orchestrator.core.space import Settings, Space
-from orchestrator.core.spec import CAPTURES, Spec
+from orchestrator.core.spec import Spec
 
 _BATCH_FACTORS = (1, 2, 4, 8)
 # Below this, sharding saves little memory and only adds communication.
@@ -13,7 +14,7 @@ _WORTH_SHARDING = 10**7
 
 def derive(space: Space, base: Spec, shapes: list[tuple[float, float]], parameters: float) -> Space:
     """What the overrides name stays as it is. The first level of each dimension is the base's."""
-    on_gpus = base.device == "cuda"
+    on_gpus = base.on_gpus
     devices = int(sum(gpus if on_gpus else cpus for cpus, gpus in shapes))
     worlds = [base.world_size] if "world_size" in space.given else _doublings(devices)
     factors = (1,) if keeps_the_global_batch(space) else _BATCH_FACTORS
@@ -29,16 +30,18 @@ def derive(space: Space, base: Spec, shapes: list[tuple[float, float]], paramete
         cores = int(max(cpus for cpus, _ in shapes))
         levels["cpus_per_rank"] = [base.cpus_per_rank, *_doublings(cores)]
     if base.kind == "model":
-        # That one costs a third compilation, and helps only where `fused` is refused.
-        usual = [name for name in CAPTURES if name != "compile_harvest"]
-        levels["capture"] = [base.capture["name"], *usual]
-        levels["precision"] = [base.precision, "fp32", *["tf32"] * on_gpus, "bf16"]
+        levels["capture"] = [
+            base.capture_mode.name,
+            *(m.name for m in CAPTURES.values() if m.tuned),
+        ]
+        usual = (p.name for p in PRECISIONS.values() if p.tuned and p.runs_on(base.device))
+        levels["precision"] = [base.precision, *usual]
     if base.kind == "model" and base.mode == "train":
         levels["checkpointing"] = [base.checkpointing, False, True]
         if "fused" in base.optimizer:
             levels["optimizer.fused"] = [base.optimizer["fused"], True]
         if max(worlds) > 1 and parameters >= _WORTH_SHARDING:
-            levels["parallel"] = [base.parallel["name"], "ddp", "zero1", "fsdp"]
+            levels["parallel"] = [base.sharding.name, *SHARDINGS]
     free = {key: values for key, values in levels.items() if key not in space.given}
     free = {"batch_size": [base.batch_size, *sorted(sizes)], **free}
     dimensions = [[{key: v} for v in dict.fromkeys(values)] for key, values in free.items()]
@@ -54,12 +57,12 @@ def is_worth_trying(settings: Settings, base: Spec, *, same_batch: bool) -> bool
     world, size = settings.get("world_size", base.world_size), settings.get("batch_size")
     samples = replace(base, world_size=world, batch_size=size or base.batch_size).samples_per_step
     more = 0 if base.global_batch else samples - base.samples_per_step
-    fuses_anyway = settings.get("capture", base.capture["name"]) not in ("eager", "compile")
+    fuses_anyway = CAPTURES[settings.get("capture", base.capture_mode.name)].captures_update
     return not (
         more < 0
         or (more and same_batch)
         or (fuses_anyway and settings.get("optimizer.fused") and not base.optimizer["fused"])
-        or (world == 1 and settings.get("parallel", base.parallel["name"]) != base.parallel["name"])
+        or (world == 1 and settings.get("parallel", base.sharding.name) != base.sharding.name)
     )
 
 

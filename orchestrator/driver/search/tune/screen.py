@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.core import gpus
+from orchestrator.core.options import CPU, EAGER
 from orchestrator.core.spec import Measure, Spec, flatten
 from orchestrator.core.task import Cluster, Task
 from orchestrator.driver.scheduler import Request, Script
@@ -30,11 +31,8 @@ class Screen:
         if reason := spec.illegal():
             return reason
         cpus, devices = map(sum, zip(*self._cluster.shapes or [(0, 0)], strict=True))
-        on_gpus = spec.device == "cuda"
-        if (
-            spec.world_size * (spec.cpus_per_rank or 1) > cpus
-            or spec.world_size * on_gpus > devices
-        ):
+        gpus_needed = spec.world_size if spec.on_gpus else 0
+        if spec.world_size * (spec.cpus_per_rank or 1) > cpus or gpus_needed > devices:
             return "needs more CPUs or GPUs than the cluster has"
         mine = dict(flatten(asdict(spec))) if self._too_large else {}
         if any(_at_least(mine, other) for other in self._too_large):
@@ -48,14 +46,13 @@ class Screen:
         where = Spec(
             workload=spec.workload,
             data=spec.data,
-            device="cpu",
+            device=CPU.name,
             cpus_per_rank=1,
-            capture={"name": "eager"},
             env=spec.env,
             timeout=spec.timeout,
         )
         # Trials that differ only in these have one plan.
-        subject = replace(spec, capture={"name": "eager"}, cpus_per_rank=1, measure=Measure())
+        subject = replace(spec.captured_as(EAGER), cpus_per_rank=1, measure=Measure())
         outcome = yield Request(Task("plan", where, subject=subject), keep=True)
         return {} if outcome.failure else outcome.reports[0]["metrics"]
 
@@ -66,7 +63,7 @@ class Screen:
 
     def _capacity(self, spec: Spec) -> int | None:
         machines = self._cluster.machines
-        if spec.device != "cuda":
+        if not spec.on_gpus:
             return max((machine["memory_bytes"] for machine in machines), default=None)
         cards = [gpus.by_device_name(machine["gpu"]) for machine in machines if machine["gpu"]]
         known = [gpus.capacity_bytes(card) for card in cards if card]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, suggest
+from orchestrator.core.options import FUSED
 from orchestrator.core.space import Place, Space
 from orchestrator.core.spec import Point, settings_of
 from orchestrator.core.study import metric_of
@@ -88,7 +89,7 @@ class Search:
         """The baseline; and in a derived space, what most often wins."""
         places = [(0,) * len(self._space.dimensions)]
         for axis, levels in enumerate(self._space.dimensions if self._derived else []):
-            if (fused := {"capture": "fused"}) in levels:
+            if (fused := {"capture": FUSED.name}) in levels:
                 places.append((*places[0][:axis], levels.index(fused), *places[0][axis + 1 :]))
         return places
 

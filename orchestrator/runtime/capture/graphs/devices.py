@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.core.options import DEVICES
 from orchestrator.runtime.backend.failures import is_out_of_memory
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.graphs import masks
@@ -162,7 +164,7 @@ class CudaGraphs(Graphs):
 
 
 def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:
-    return (CudaGraphs if device.type == "cuda" else Graphs)(device, mode, compiled=compiled)
+    return resolve_name(DEVICES[device.type].graphs)(device, mode, compiled=compiled)
 
 
 def uncompiled(traced: Traced) -> Function:

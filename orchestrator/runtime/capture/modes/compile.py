@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.options import COMPILE_MODES
 from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import pytree
 from orchestrator.runtime.capture.modes.eager import EagerStep
 from orchestrator.runtime.model.blocks import find_blocks
@@ -15,15 +17,17 @@ from orchestrator.runtime.model.recipe import Recipe
 
 
 class CompiledStep(EagerStep):
+    name = "compile"
+
     def __init__(self, recipe: Recipe) -> None:
-        mode, loss = recipe.options.get("mode", "default"), None
-        if recipe.options.get("blocks"):
+        mode, loss = recipe.capture.mode, None
+        if recipe.capture.blocks:
             for block in find_blocks(recipe.model, recipe.blocks, "capture.blocks=true"):
                 compile_in_place(block, mode)
         else:
             loss = compiled_loss(recipe, "compile")
         super().__init__(recipe, loss=loss)
-        self._replays = recipe.device.type == "cuda" and mode in ("reduce-overhead", "max-autotune")
+        self._replays = COMPILE_MODES[mode] and is_accelerator(recipe.device)
         # Those modes warm up, then record a CUDA graph, then replay it.
         self.steps_to_settle = 3 if self._replays else 1
 
@@ -50,7 +54,7 @@ class CompiledStep(EagerStep):
 def compiled_loss(recipe: Recipe, capture: str) -> Callable[[Any, Any], Any]:
     """The loss together with the model that it calls."""
     inductor.require_compiler(capture)
-    mode = recipe.options.get("mode", "default")
+    mode = recipe.capture.mode
     return inductor.true_to_eager(torch.compile(recipe.loss, mode=mode))
 
 
@@ -68,4 +72,4 @@ def compile_notes() -> list[str]:
         )
     breaks = inductor.graph_breaks()
     note = f"torch.compile met {breaks} graph breaks; env.TORCH_LOGS=graph_breaks logs them"
-    return [note] * bool(breaks)
+    return [note] if breaks else []

@@ -9,8 +9,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.capture.recording.hazards import Hazard
-from orchestrator.runtime.model.recipe import LOW_PRECISION, Recipe
+from orchestrator.runtime.model.precision import dtype_of
+from orchestrator.runtime.model.recipe import Recipe
 
 
 class Replicated(DistributedDataParallel):
@@ -21,14 +23,14 @@ class Replicated(DistributedDataParallel):
     def __init__(self, recipe: Recipe, own_gradients: bool) -> None:
         super().__init__(
             recipe.model,
-            device_ids=[recipe.device] if recipe.device.type == "cuda" else None,
+            device_ids=[recipe.device] if is_accelerator(recipe.device) else None,
             process_group=recipe.group,
-            find_unused_parameters=recipe.options.get("find_unused", False),
+            find_unused_parameters=recipe.parallel.find_unused,
             gradient_as_bucket_view=not own_gradients,
-            bucket_cap_mb=recipe.options.get("bucket_mb"),
+            bucket_cap_mb=recipe.parallel.bucket_mb,
         )
-        if wire := LOW_PRECISION.get(recipe.options.get("compress", "")):
-            self.register_comm_hook((self.process_group, wire), _compressed_all_reduce)
+        if wire := recipe.parallel.wire:
+            self.register_comm_hook((self.process_group, dtype_of(wire)), _compressed_all_reduce)
         self.renewed = partial(Replicated, recipe, own_gradients)
         self._trained = [(p, p.requires_grad) for p in recipe.model.parameters()]
 

@@ -17,6 +17,8 @@ from orchestrator.runtime.model.recipe import Recipe
 
 
 class EagerStep(Step):
+    name = "eager"
+
     def __init__(
         self,
         recipe: Recipe,
@@ -33,10 +35,10 @@ class EagerStep(Step):
             self._model = self._ddp = Replicated(recipe, own_gradients)
         start_from_the_same_weights(recipe, model_too=False)
         self._scaler = (
-            torch.amp.GradScaler(recipe.device.type) if recipe.precision == "fp16" else None
+            torch.amp.GradScaler(recipe.device.type) if recipe.precision.scales_loss else None
         )
         self._reevaluates = needs_closure(recipe.optimizer)
-        if self._reevaluates and (recipe.precision == "fp16" or recipe.masters):
+        if self._reevaluates and (recipe.precision.scales_loss or recipe.masters):
             raise InvalidTrial(
                 f"{type(recipe.optimizer).__name__} re-evaluates the loss, which loss scaling "
                 "and master_weights do not allow; use precision=fp32 or bf16"

@@ -35,12 +35,13 @@ class _ReplayedStep(Step):
     steps_to_settle = 2
     records_each_shape = True
 
-    def __init__(self, recipe: Recipe, mode: str) -> None:
+    def __init__(self, recipe: Recipe, *, compiled: bool) -> None:
         super().__init__(recipe)
-        if mode == "fused":
-            inductor.require_compiler(mode)
-        recipe.check_sized(mode)
-        self._graphs = graphs_for(recipe.device, mode, compiled=mode == "fused")
+        self.name = "fused" if compiled else "graph"
+        if compiled:
+            inductor.require_compiler(self.name)
+        recipe.check_sized(self.name)
+        self._graphs = graphs_for(recipe.device, self.name, compiled=compiled)
         # Weights that the optimizer trains outside the model.
         self._outside: list[Tensor] = []
         roots = {"model": recipe.model, "loss": recipe.loss, "weights": self._outside}
@@ -99,8 +100,8 @@ class _Reach(NamedTuple):
 
 
 class GraphStep(_ReplayedStep):
-    def __init__(self, recipe: Recipe, mode: str) -> None:
-        super().__init__(recipe, mode)
+    def __init__(self, recipe: Recipe, *, compiled: bool) -> None:
+        super().__init__(recipe, compiled=compiled)
         start_from_the_same_weights(recipe, model_too=True)
         reduce = None if recipe.group is None else self._all_reduce
         self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm, reduce)
@@ -271,8 +272,12 @@ class GraphStep(_ReplayedStep):
         self._begin("optimizer")
 
 
-def replayed_step(recipe: Recipe, mode: str) -> Step:
-    return (_ReplayedStep if recipe.optimizer is None else GraphStep)(recipe, mode)
+def graph_step(recipe: Recipe, *, compiled: bool = False) -> Step:
+    return (_ReplayedStep if recipe.optimizer is None else GraphStep)(recipe, compiled=compiled)
+
+
+def fused_step(recipe: Recipe) -> Step:
+    return graph_step(recipe, compiled=True)
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:

@@ -20,10 +20,12 @@ from orchestrator.runtime.model.recipe import Recipe
 
 
 class HarvestedStep(EagerStep):
+    name = "harvest"
     steps_to_settle = 2
+    _compiles = False
 
-    def __init__(self, recipe: Recipe, mode: str) -> None:
-        self._compiles = mode == "compile_harvest"
+    def __init__(self, recipe: Recipe) -> None:
+        mode = self.name
         recipe.check_sized(mode)
         self._graphs = graphs_for(recipe.device, mode, compiled=self._compiles)
         loss = compiled_loss(recipe, mode) if self._compiles else None
@@ -91,3 +93,8 @@ class HarvestedStep(EagerStep):
         if newcomers:
             self._adopt_gradients(self._unused)
         return unreached
+
+
+class CompiledHarvestedStep(HarvestedStep):
+    name = "compile_harvest"
+    _compiles = True

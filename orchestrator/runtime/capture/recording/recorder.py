@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
     name_of,
@@ -188,7 +189,7 @@ class _Recorder(TorchDispatchMode):
             self._sources[memory] = self._source_of([memory]) | source
             if not call.early:
                 self._early.discard(memory)
-        if source and self._device.type == "cuda":
+        if source and is_accelerator(self._device):
             self._check_stays_on_gpu(call, [*written, *(t for _, t in _tensors_by_path(result))])
         return self._add(call, result, source)
 
@@ -206,7 +207,7 @@ class _Recorder(TorchDispatchMode):
 
     def _check_stays_on_gpu(self, call: Call, outputs: list[Tensor]) -> None:
         # Attention kernels return their random seeds on the host, beside the real results.
-        if outputs and not call.op.is_view and not any(tensor.is_cuda for tensor in outputs):
+        if outputs and not call.op.is_view and all(tensor.is_cpu for tensor in outputs):
             raise Hazard(
                 "it computes on the CPU, which a CUDA graph does not replay", call.location
             )

@@ -36,7 +36,7 @@ class CapturedUpdate:
         self._recipe, self._graphs, self._grad_norm = recipe, graphs, grad_norm
         self._reduce = [] if reduce is None else [Part(reduce, collective=True)]
         self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
-        self.scale = LossScale(recipe.device) if recipe.precision == "fp16" else None
+        self.scale = LossScale(recipe.device) if recipe.precision.scales_loss else None
         self.static: StaticUpdate | None = None
         self.captures = 0
         self._replay: Function | None = None

@@ -98,7 +98,7 @@ class AnyOptimizer:
     def step(self, overflowed: Tensor | None) -> None:
         changes = []
         for bucket in self._buckets:
-            replayable = {"lr": bucket.rate, "foreach": False, "capturable": bucket.rate.is_cuda}
+            replayable = {"lr": bucket.rate, "foreach": False, "capturable": not bucket.rate.is_cpu}
             if type(self._optimizer) in _ELEMENTWISE:
                 replayable["fused"] = self._fused
             changes.append((bucket.group, replayable))
@@ -135,7 +135,7 @@ class FlatOptimizer:
             whole = Flat.adopting(bucket.weights).whole
             whole.grad = bucket.gradients.whole
             settings = {"params": [whole], "lr": bucket.rate, "foreach": False}
-            settings |= {"fused": self._fused, "capturable": whole.is_cuda and self._fused}
+            settings |= {"fused": self._fused, "capturable": self._fused and not whole.is_cpu}
             groups.append(bucket.group | settings)
             states[whole] = self._adopt_state(optimizer, bucket)
         self._weights = list(states)
@@ -178,9 +178,11 @@ class FlatOptimizer:
         states = [optimizer.state[weight] for weight in bucket.weights]
         shared = {}
         if isinstance(optimizer, SGD):
-            names = ["momentum_buffer"] * bool(bucket.group["momentum"])
+            names = ["momentum_buffer"] if bucket.group["momentum"] else []
         else:
-            names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bucket.group["amsgrad"]]
+            names = ["exp_avg", "exp_avg_sq"]
+            if bucket.group["amsgrad"]:
+                names.append("max_exp_avg_sq")
             count = torch.tensor(float(states[0].get("step", 0)), device=bucket.rate.device)
             shown = count.repeat(len(states))
             for state, entry in zip(states, shown, strict=True):

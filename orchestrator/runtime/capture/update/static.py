@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import dict_version, mark_as_stepped, tensors_in
 from orchestrator.runtime.capture.flat import Flat, is_large
 from orchestrator.runtime.capture.modes.eager import needs_closure
@@ -253,7 +254,7 @@ class StaticUpdate:
     def _add_bucket(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
         weights = [self._recipe.masters.get(parameter, parameter) for parameter in parameters]
         # A Python float's precision, except where fused kernels insist on less.
-        precise = torch.float32 if self._recipe.device.type == "cuda" else torch.float64
+        precise = torch.float32 if is_accelerator(self._recipe.device) else torch.float64
         rate = torch.zeros((), dtype=precise, device=self._recipe.device)
         self._buckets.append(bucket := Bucket(group, weights, Flat(weights), rate))
         has_masters = weights[0] is not parameters[0]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from orchestrator.core.collectives import Collectives, busiest
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.options import BF16, EAGER, CaptureMode
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import failures
 from orchestrator.runtime.backend.isolation import in_a_fork
@@ -25,7 +26,7 @@ from orchestrator.runtime.instruments.step_flops import count_micro_batch, uncou
 from orchestrator.runtime.instruments.traffic import Traffic
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import sample_batch
-from orchestrator.runtime.model.recipe import LOW_PRECISION, Recipe
+from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims, unsharded
@@ -39,14 +40,14 @@ _HOST = torch.device("cpu")
 
 def plan(spec: Spec) -> dict[str, Any]:
     # fp16 has bf16's sizes, and a loss scaler that looks at values.
-    precision = "bf16" if spec.precision == "fp16" else spec.precision
-    eager = replace(spec, capture={"name": "eager"}, precision=precision)
+    precision = BF16.name if spec.number_format.scales_loss else spec.precision
+    eager = replace(spec.captured_as(EAGER), precision=precision)
     stages, meta = [], None
     if spec.sharded:
         for rank in range(0, spec.world_size, spec.world_size // spec.degree("pipeline")):
             needs, meta = in_a_fork(partial(_stage, eager, rank, meta))
             stages.append(needs)
-    count, parameters, whole = _whole(eager, spec.capture["name"])
+    count, parameters, whole = _whole(eager, spec.capture_mode)
     ranks = stages or [whole]
     micro_batches = spec.accumulation * spec.replicas
     metrics = {
@@ -66,7 +67,7 @@ def plan(spec: Spec) -> dict[str, Any]:
 def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[ParallelDims, Allocations]]:
     join_fake_group(rank, spec.world_size)
     set_current_dims(dims := ParallelDims(spec, "cpu"))
-    kernels = GpuKernels() if spec.device == "cuda" else nullcontext()
+    kernels = GpuKernels() if spec.on_gpus else nullcontext()
     try:
         with kernels, fake_tensors(), Allocations() as memory:
             yield dims, memory
@@ -77,7 +78,7 @@ def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[ParallelDims, Allocations]
         raise InvalidTrial(f"cannot be planned without its tensors' values: {cause}") from None
 
 
-def _whole(spec: Spec, capture: str) -> tuple[FlopCount, int, dict[str, Any]]:
+def _whole(spec: Spec, capture: CaptureMode) -> tuple[FlopCount, int, dict[str, Any]]:
     """One pass gives a micro-batch's FLOPs, the parameters, and a DDP rank's needs."""
     with _as_rank(spec, 0) as (_, memory), unsharded():
         workload = assembly.build_whole(spec)
@@ -101,16 +102,15 @@ def _whole(spec: Spec, capture: str) -> tuple[FlopCount, int, dict[str, Any]]:
     return count, parameters, _needs(spec, recipe, peak, batch, traffic.by_kind)
 
 
-def _average_gradients(spec: Spec, recipe: Recipe, capture: str) -> None:
+def _average_gradients(spec: Spec, recipe: Recipe, capture: CaptureMode) -> None:
     """DDP's collectives: it cannot run on fake tensors itself."""
     world: Any = dist.group.WORLD
     gradients = [parameter.grad for parameter in recipe.trained() if parameter.grad is not None]
-    if capture in ("graph", "fused"):
+    if capture.replays_whole_step:
         dist.all_reduce(Flat(gradients).whole)
         return
     buckets.broadcast(list(recipe.model.buffers()), world, 0)
-    wire = LOW_PRECISION.get(spec.parallel.get("compress", ""))
-    buckets.all_reduce(gradients, world, bucket_mb=spec.parallel.get("bucket_mb") or 25, wire=wire)
+    buckets.average(gradients, world, spec.parallel_options)
 
 
 class _PlannedChannel(StageChannel):
@@ -176,7 +176,7 @@ def _prepare_optimizer(spec: Spec, recipe: Recipe) -> None:
     optimizer = recipe.optimizer
     if needs_closure(optimizer):
         raise InvalidTrial(f"{type(optimizer).__name__} cannot be planned: it decides from values")
-    for group in optimizer.param_groups if optimizer and spec.device == "cuda" else []:
+    for group in optimizer.param_groups if optimizer and spec.on_gpus else []:
         if group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True  # torch's default there, with larger temporaries
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orchestrator.core.options import PRECISIONS
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.torch_private import tensors_in
@@ -23,8 +24,6 @@ _RATES = (1.0, 0.5, 0.25, 1.0, 0.5)
 # These steps start from the seeded weights, so that rounding cannot build up between them. The
 # rest carry on, which shows a step that does not see its own updates.
 _FROM_SEEDED_WEIGHTS = 4
-# fp32's is more than one unit in the last place: sums in another order err by that much.
-_ROUNDING = {"fp32": 2.0**-20, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _MOST_OVERFLOWS = 24
 
 
@@ -37,7 +36,7 @@ def probe(task: Task, device: torch.device) -> dict[str, Any]:
         dropout.inside_kernels(trainer.model)
     weights = _weights(trainer)
     if task.jitter:
-        _jitter(list(weights.values()), _ROUNDING[task.jitter])
+        _jitter(list(weights.values()), PRECISIONS[task.jitter].rounding)
     seeded = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
     steps, random = [], False
     for index, rate in enumerate(_RATES):
@@ -75,7 +74,7 @@ def _train(trainer: Trainer, batches: list[Any], seeded: dict[str, torch.Tensor]
     for _ in range(_MOST_OVERFLOWS):
         loss = float(trainer.compute(fresh(batches)))
         gradients, size = _sketches(trainer, ((n, w.grad) for n, w in weights.items()))
-        if math.isfinite(size) or trainer.spec.precision != "fp16":
+        if math.isfinite(size) or not trainer.spec.number_format.scales_loss:
             break
         # The loss scaler skipped this step and lowered its scale; the reference did not.
         for name, buffer in buffers.items():

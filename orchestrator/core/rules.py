@@ -1,0 +1,97 @@
+"""The one check of a setting's value, whether it comes from a config or from a call."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from orchestrator.core.errors import ConfigError, suggest
+
+KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+_FLAGS = {"yes": True, "on": True, "no": False, "off": False}
+_SIZE = re.compile(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b")
+
+
+@dataclass(frozen=True)
+class Rule:
+    # One of `KINDS`.
+    kind: type | None = None
+    choices: Collection[str] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    # It may be written as a size, such as 16GB or 512MiB.
+    takes_size: bool = False
+    optional: bool = True
+
+    def check(self, key: str, value: Any) -> Any:
+        """The value in its usual form. Raises `ConfigError`, with the key, for a wrong one."""
+        if value is None:
+            if not self.optional:
+                raise ConfigError(f"{key}=null: a value is needed")
+            return None
+        if self.choices:
+            if str(value).lower() not in self.choices:
+                raise ConfigError(
+                    f"{key}={value} is not known; {suggest(str(value), self.choices)}"
+                )
+            return str(value).lower()
+        usual = self._in_usual_form(value)
+        if problem := self._wrong_kind(usual) or self._out_of_bounds(usual):
+            raise ConfigError(f"{key}={value}: {problem}")
+        return usual
+
+    def _in_usual_form(self, value: Any) -> Any:
+        if self.kind is bool:
+            return _FLAGS.get(str(value).lower(), value)
+        if self.takes_size and (size := _SIZE.fullmatch(str(value).lower())):
+            return float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " ")
+        return value
+
+    def _wrong_kind(self, value: Any) -> str | None:
+        if self.takes_size and isinstance(value, str | bool):
+            return "expected a number, or a size such as 16GB or 512MiB"
+        if (
+            self.kind is None
+            or type(value) is self.kind
+            or (self.kind, type(value)) == (float, int)
+        ):
+            return None
+        return f"expected {KINDS[self.kind]}"
+
+    def _out_of_bounds(self, value: Any) -> str | None:
+        if self.at_least is self.above is self.at_most is None:
+            return None
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            return "expected a finite number"
+        if self.at_least is not None and value < self.at_least:
+            return f"must be at least {self.at_least}"
+        if self.above is not None and value <= self.above:
+            return f"must be above {self.above}"
+        if self.at_most is not None and value > self.at_most:
+            return f"must be at most {self.at_most}"
+        return None
+
+
+def setting(default: Any, **rule: Any) -> Any:
+    """A dataclass's field with a `Rule`. It may be null only if that is its default."""
+    return field(default=default, metadata={Rule: Rule(optional=default is None, **rule)})
+
+
+def rules_of(schema: Any) -> dict[str, Rule]:
+    return {item.name: item.metadata.get(Rule, Rule()) for item in fields(schema)}
+
+
+def checked(schema: Any, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`values`, which are some of a dataclass's fields, each in its usual form."""
+    rules, found = rules_of(schema), {}
+    nested = {item.name: item.type for item in fields(schema) if is_dataclass(item.type)}
+    for name, value in values.items():
+        if name not in rules:
+            raise ConfigError(f"unknown key '{prefix}{name}'; {suggest(name, rules)}")
+        if inner := nested.get(name):
+            found[name] = inner(**checked(inner, value, f"{prefix}{name}."))  # type: ignore[operator]
+        else:
+            found[name] = rules[name].check(prefix + name, value)
+    return found
