@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,20 @@ from torch import Tensor
 from orchestrator.core.options import CAPTURES
 from orchestrator.runtime.capture.update import applied
 from orchestrator.runtime.model.recipe import Recipe
+
+
+class Update(Protocol):
+    """All that follows backward: an `EagerUpdate` or a `CapturedUpdate`."""
+
+    grad_norm: Tensor
+
+    @property
+    def scale_state(self) -> tuple[float, int] | None:
+        """If the loss is scaled: by what, and the steps since that last changed."""
+
+    def load_scale_state(self, scale: float, clean_steps: int) -> None: ...
+
+    def scaled(self, loss: Tensor) -> Tensor: ...
 
 
 class Step(ABC):
@@ -22,14 +36,14 @@ class Step(ABC):
 
     # Of its row in `CAPTURES`. This is what a result reports as `capture_used`.
     name: str
+    # Only in training.
+    update: Update
     # Calls before the step runs at its final speed.
     steps_to_settle = 0
     records_each_shape = False
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        # The last gradient norm before clipping, if there is clipping.
-        self.grad_norm = torch.full((), torch.nan, device=recipe.device)
         self.before_micro_batch: Callable[[int], None] | None = None
         # A profiler's listener, told the name of each phase as it begins.
         self.on_phase: Callable[[str], None] | None = None
@@ -60,9 +74,15 @@ class Step(ABC):
         return 0
 
     @property
-    @abstractmethod
+    def grad_norm(self) -> Tensor:
+        """The last gradient norm before clipping, if there is clipping."""
+        return torch.tensor(torch.nan) if self.recipe.optimizer is None else self.update.grad_norm
+
+    @property
     def loss_scale(self) -> float:
         """The current fp16 loss scale; 1 in other precisions."""
+        state = None if self.recipe.optimizer is None else self.update.scale_state
+        return state[0] if state else 1.0
 
     @abstractmethod
     def zero_grad(self) -> None:

@@ -23,7 +23,7 @@ def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, fl
     spec, device, prepare = trainer.spec, trainer.device, trainer.workload.phases
     if spec.mode != "infer" or prepare is None:
         return {}
-    if trainer.layout:
+    if trainer.shards:
         notes.append("the phases of inference are timed apart only under plain DDP")
         return {}
     batch = to_device(sample_batch(trainer.workload, spec.batch_size), device)

@@ -10,8 +10,8 @@ import torch
 from orchestrator.runtime.backend.failures import is_out_of_memory, needs_values
 from orchestrator.runtime.backend.torch_private import fake_tensors
 from orchestrator.runtime.backend.trees import map_tensors, shapes_of
+from orchestrator.runtime.builder import build
 from orchestrator.runtime.flops.counter import FlopCount, count_flops
-from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import to_device
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.mesh import unsharded
@@ -28,7 +28,7 @@ def flops_of_replica(trainer: Trainer, timed: range, notes: list[str]) -> dict[s
     examples, occurrences = _shapes_seen(trainer, timed)
     try:
         counts = (
-            _count_whole(trainer, examples) if trainer.layout else _count(trainer.recipe, examples)
+            _count_whole(trainer, examples) if trainer.shards else _count(trainer.recipe, examples)
         )
     except Exception as error:
         if not is_out_of_memory(error):
@@ -49,7 +49,8 @@ def count_micro_batch(recipe: Recipe, batch: Any) -> FlopCount:
 
 
 def uncounted_note(names: list[str]) -> list[str]:
-    return [f"FLOPs leave out {', '.join(sorted(set(names)))}: no formula is known"] * bool(names)
+    listed = ", ".join(sorted(set(names)))
+    return [f"FLOPs leave out {listed}: no formula is known"] if names else []
 
 
 def _shapes_seen(trainer: Trainer, timed: range) -> tuple[list[Any], list[int]]:
@@ -76,8 +77,7 @@ def _count_whole(trainer: Trainer, batches: list[Any]) -> list[FlopCount]:
     """On a second, unsharded model: fake, unless its code looks at values."""
 
     def whole() -> Recipe:
-        workload = assembly.build_whole(trainer.spec)
-        return assembly.build_recipe(trainer.spec, workload, workload.model.parameters(), None)
+        return build(trainer.spec.on_one_rank(), trainer.dims, torch.device("cpu")).step.recipe
 
     with unsharded():
         try:

@@ -1,7 +1,8 @@
 """Building what a spec describes: the workload, its optimizer and its schedule."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +13,25 @@ from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import seeds
-from orchestrator.runtime.model.blocks import find_blocks, recompute
 from orchestrator.runtime.model.feed import sample_batch
-from orchestrator.runtime.model.materialize import Materializer
-from orchestrator.runtime.model.recipe import Recipe
+
+# A workload, or a function that makes one.
+Source = Workload | Callable[[], Workload]
 
 
-def build_workload(spec: Spec) -> Workload:
-    _target("workload", spec.workload)  # importing it may draw random numbers
+def build_workload(spec: Spec, source: Source | None = None) -> Workload:
+    """`source` stands for `spec.workload`."""
+    if source is None:
+        _target("workload", spec.workload)  # importing it may draw random numbers
     seeds.seed_host(spec.seed)
     torch.manual_seed(spec.seed)
-    workload = call_target("workload", spec.workload)
+    if source is None:
+        maker, workload = spec.workload["_target_"], call_target("workload", spec.workload)
+    else:
+        maker, workload = "the function", source() if callable(source) else source
     if not isinstance(workload, Workload) or not isinstance(workload.model, torch.nn.Module):
         raise OrchestratorError(
-            f"{spec.workload['_target_']} must return a Workload around an nn.Module, "
+            f"{maker} must return a Workload around an nn.Module, "
             f"not {type(getattr(workload, 'model', workload)).__name__}"
         )
     if spec.data.get("_target_"):
@@ -36,17 +42,21 @@ def build_workload(spec: Spec) -> Workload:
     elif not workload.model.training:
         workload.model.train()
     if any(map(torch.nn.parameter.is_lazy, workload.model.parameters())):
-        _size_lazy_modules(workload, spec)
+        with torch.no_grad(), evaluating(workload.model):
+            forward_of(workload, spec)(workload.model, sample_batch(workload, spec.batch_size))
     return workload
 
 
-@torch.no_grad()
-def _size_lazy_modules(workload: Workload, spec: Spec) -> None:
-    """In eval mode, so that no statistics move."""
-    modes = {module: module.training for module in workload.model.modules()}
-    forward_of(workload, spec)(workload.model.eval(), sample_batch(workload, spec.batch_size))
-    for module, training in modes.items():
-        module.training = training
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Eval mode for a while, so that no statistics move and nothing is drawn."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def call_target(group: str, node: dict[str, Any]) -> Any:
@@ -64,15 +74,6 @@ def _dataset(spec: Spec) -> Any:
     return data
 
 
-def build_whole(spec: Spec) -> Workload:
-    """The workload with all its weights on this rank's host."""
-    workload = build_workload(spec)
-    Materializer(workload.model, workload.init, spec.seed).fill(workload.model.modules())
-    if spec.checkpointing and spec.mode == "train":
-        recompute(find_blocks(workload.model, workload.blocks, "checkpointing=true"))
-    return workload
-
-
 def forward_of(workload: Workload, spec: Spec) -> Callable[[Any, Any], Any]:
     forward = workload.infer or workload.loss if spec.mode == "infer" else workload.loss
     if forward is None:
@@ -80,25 +81,7 @@ def forward_of(workload: Workload, spec: Spec) -> Callable[[Any, Any], Any]:
     return forward
 
 
-def build_recipe(
-    spec: Spec, workload: Workload, weights: Iterable[torch.Tensor], group: Any
-) -> Recipe:
-    """`weights` are for the optimizer, and `group` is the data-parallel one."""
-    return Recipe(
-        model=workload.model,
-        loss=forward_of(workload, spec),
-        optimizer=_build_optimizer(spec, weights),
-        precision=spec.number_format,
-        clip_grad_norm=spec.clip_grad_norm,
-        master_weights=spec.master_weights,
-        group=group,
-        blocks=workload.blocks,
-        capture=spec.capture_options,
-        parallel=spec.parallel_options,
-    )
-
-
-def _build_optimizer(spec: Spec, weights: Iterable[torch.Tensor]) -> torch.optim.Optimizer | None:
+def build_optimizer(spec: Spec, weights: Iterable[torch.Tensor]) -> torch.optim.Optimizer | None:
     if spec.mode == "infer":
         return None
     trained = [weight for weight in weights if weight.requires_grad]
@@ -118,6 +101,7 @@ def _arguments(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def _target(group: str, node: dict[str, Any]) -> Any:
+    """Not `pkgutil.resolve_name`: it takes a submodule in place of a function of the same name."""
     parts = node["_target_"].split(".")
     found: Any = importlib.import_module(parts[0])
     for depth, name in enumerate(parts[1:], 1):

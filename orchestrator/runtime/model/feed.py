@@ -33,6 +33,8 @@ class Feed(Protocol):
     def prepare(self, steps: range) -> int:
         """Does untimed work ahead for the first of `steps`; returns for how many."""
 
+    def skip(self, steps: int) -> None: ...
+
     def take(self, step: int) -> list[Any]:
         """This replica's micro-batches, on the host. Steps are taken in order."""
 
@@ -82,6 +84,9 @@ class Generated:
                 return count
         return len(steps)
 
+    def skip(self, steps: int) -> None:
+        """Any step can be drawn at once."""
+
     def take(self, step: int) -> list[Any]:
         return self._prepared.pop(step, None) or [self._draw(step, index) for index in self._own]
 
@@ -111,6 +116,10 @@ class Loaded:
 
     def prepare(self, steps: range) -> int:
         return len(steps)
+
+    def skip(self, steps: int) -> None:
+        for step in range(steps):
+            self.take(step)
 
     def take(self, step: int) -> list[Any]:
         start = time.perf_counter()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,37 @@ from orchestrator.core.options import FP32, Precision
 from orchestrator.core.spec import CaptureOptions, ParallelOptions
 from orchestrator.runtime.backend.torch_private import NORMS
 from orchestrator.runtime.model.precision import dtype_of
+
+
+class PipelineSchedule(Protocol):
+    """Takes a step's micro-batches through this rank's stage."""
+
+    def train(
+        self,
+        recipe: "Recipe",
+        batches: Sequence[Any],
+        scaled: Callable[[Tensor], Tensor],
+        before_micro_batch: Callable[[int], None],
+        begin: Callable[[str], None],
+    ) -> Tensor: ...
+
+    def infer(self, recipe: "Recipe", batch: Any) -> Any: ...
+
+
+class Shards(Protocol):
+    """What a step needs to know of a model that is laid out over ranks."""
+
+    # The optimizer's weights, which have to stay where they are, and how many ranks update each.
+    copies: dict[Tensor, int]
+
+    @property
+    def pipeline(self) -> PipelineSchedule | None: ...
+
+    def reduce_gradients(self) -> None:
+        """The sums that backward left undone."""
+
+    def broadcast_weights(self) -> None:
+        """After the update, where other ranks need its results."""
 
 
 @dataclass
@@ -28,9 +59,11 @@ class Recipe:
     master_weights: bool = False
     # The data-parallel replicas, if there are several.
     group: dist.ProcessGroup | None = None
-    blocks: Sequence[nn.Module] | None = None
     capture: CaptureOptions = field(default_factory=CaptureOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    shards: Shards | None = None
+    # Then a mode that compiles leaves the loss as it is.
+    has_compiled_modules: bool = False
 
     def __post_init__(self) -> None:
         anchor = next(self.model.parameters(), next(self.model.buffers(), None))
@@ -40,8 +73,7 @@ class Recipe:
         self._context = None if context is None else resolve_name(context)
         # Each low-precision parameter's fp32 copy, which takes its place in the optimizer.
         self.masters: dict[Tensor, Tensor] = {}
-        # For shards, which have to stay where they are: how many ranks hold each.
-        self.copies: dict[Tensor, int] = {}
+        self.copies = self.shards.copies if self.shards else {}
         if self.master_weights:
             self._lower_the_model()
 
@@ -81,8 +113,7 @@ class Recipe:
 
     def held(self) -> list[Tensor]:
         """Those, and the frozen ones that are in the optimizer."""
-        if self.master_weights:
-            self._add_masters()
+        self.add_masters()
         originals = {master: parameter for parameter, master in self.masters.items()}
         groups = self.optimizer.param_groups if self.optimizer else []
         return [originals.get(weight, weight) for group in groups for weight in group["params"]]
@@ -108,11 +139,11 @@ class Recipe:
                 if self.optimizer and parameter.requires_grad:
                     self.masters[parameter] = _master_of(parameter)
                 parameter.data = parameter.data.to(self._dtype)
-        self._add_masters()
+        self.add_masters()
 
-    def _add_masters(self) -> None:
+    def add_masters(self) -> None:
         """Also for a parameter that is thawed, or joins the optimizer, in mid-training."""
-        for group in self.optimizer.param_groups if self.optimizer else []:
+        for group in self.optimizer.param_groups if self.optimizer and self.master_weights else []:
             for index, weight in enumerate(group["params"]):
                 if weight.dtype == self._dtype and weight.requires_grad:
                     if weight not in self.masters:

@@ -1,6 +1,7 @@
 """The step that a sweep measured, for the user's own training loop."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import PRECISIONS
 from orchestrator.core.rules import Rule, rules_of
 from orchestrator.core.spec import CaptureOptions, Spec
+from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model.blocks import find_blocks, recompute
 from orchestrator.runtime.model.recipe import Recipe
@@ -64,6 +66,12 @@ def capture_step(
         raise ConfigError("with master_weights, load the optimizer's state after capture_step")
     if checkpointing and optimizer is not None:
         recompute(find_blocks(model, None, "checkpointing=True"))
+    by_blocks = compile_blocks and spec.compiles and not spec.capture_mode.replays_whole_step
+    if by_blocks:
+        for block in find_blocks(model, None, "compile_blocks=True"):
+            compile_in_place(block, spec.capture_options.mode)
+    elif compile_blocks:
+        warnings.warn(f"compile_blocks=True has no effect on capture={capture!r}", stacklevel=2)
     recipe = Recipe(
         model,
         loss,
@@ -73,6 +81,7 @@ def capture_step(
         master_weights,
         group,
         capture=spec.capture_options,
+        has_compiled_modules=by_blocks,
     )
     step = step_for(recipe)
     step.refuses_second_update = True

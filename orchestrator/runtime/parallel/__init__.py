@@ -1,1 +1,1 @@
-"""Laying a model out over ranks. layout.py holds the order in which it is done."""
+"""Laying a model out over ranks. builder.py holds the order in which it is done."""

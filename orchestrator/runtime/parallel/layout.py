@@ -1,11 +1,9 @@
-"""Lays one replica's model out over its ranks.
+"""The steps that lay one replica's model out over its ranks. builder.py puts them in order."""
 
-The order: cut the pipeline; then, a block at a time, materialise, slice for tensor parallelism,
-checkpoint, compile and apply FSDP. DDP comes last, in the step.
-"""
-
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,71 +12,178 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.spec import Spec
+from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import seeds
-from orchestrator.runtime.backend.torch_private import move_own_tensors, tensors_in
-from orchestrator.runtime.capture.modes.compile import compile_in_place
+from orchestrator.runtime.backend.torch_private import local, move_own_tensors, tensors_in
+from orchestrator.runtime.capture.step import mean
 from orchestrator.runtime.model import assembly
-from orchestrator.runtime.model.blocks import find_blocks, members, recompute
+from orchestrator.runtime.model.blocks import find_blocks, members
 from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.model.materialize import Materializer
-from orchestrator.runtime.parallel.context import SplitAttention
-from orchestrator.runtime.parallel.mesh import ParallelDims
+from orchestrator.runtime.parallel.collectives import AxisGroup
+from orchestrator.runtime.parallel.context import SplitAttention, intercept_attention
+from orchestrator.runtime.parallel.mesh import ParallelDims, unsharded
 from orchestrator.runtime.parallel.pipeline import Pipeline, StageChannel
 from orchestrator.runtime.parallel.rules import split_dims
 from orchestrator.runtime.parallel.stage import Stage
 from orchestrator.runtime.parallel.tensor import TensorParallel
-from orchestrator.runtime.parallel.vocabulary import split_cross_entropy
+from orchestrator.runtime.parallel.vocabulary import intercept_cross_entropy
+
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original$")
+
+
+class Region(NamedTuple):
+    """Where this rank's part of a tensor lies in the whole."""
+
+    whole_shape: torch.Size
+    slices: tuple[slice, ...]
+    # The dimension that tensor parallelism splits, and the ranks among which FSDP splits rows.
+    tensor_dim: int | None
+    fsdp_ranks: int
+
+    @property
+    def is_split(self) -> bool:
+        return self.tensor_dim is not None or self.fsdp_ranks > 1
+
+
+def intercept_functions(spec: Spec) -> None:
+    """Best done before the user's code is imported, which may keep the functions."""
+    if spec.degree("context") > 1:
+        intercept_attention()
+    if spec.parallel_options.vocab:
+        intercept_cross_entropy()
 
 
 class Layout:
-    """Builds the workload too, since attention has to be split before its code is imported."""
+    """Each `apply_` does nothing unless the spec asks for it."""
 
     def __init__(
-        self,
-        spec: Spec,
-        dims: ParallelDims,
-        device: torch.device,
-        channel: Callable[[Any], StageChannel] = StageChannel,
+        self, spec: Spec, workload: Workload, dims: ParallelDims, device: torch.device
     ) -> None:
-        self.spec, self.dims, self.device = spec, dims, device
-        self.attention = SplitAttention(dims) if spec.degree("context") > 1 else None
-        if spec.parallel.get("vocab"):
-            split_cross_entropy()
-        self.workload = workload = assembly.build_workload(spec)
+        self.spec, self.workload, self.dims, self.device = spec, workload, dims, device
         self.model = model = workload.model
+        # Of the whole model, before anything is split or cut.
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self.trained_names = [name for name, p in model.named_parameters() if p.requires_grad]
         self.notes: list[str] = []
         # Replicated over "tensor", but with a gradient from only part of the sequence or the batch.
         self.partial_names: set[str] = set()
+        self.tensor: TensorParallel | None = None
+        self.attention: SplitAttention | None = None
         self.pipeline: Pipeline | None = None
+        self._options = spec.parallel_options
         self._materializer = Materializer(model, workload.init, spec.seed)
+        self._forward = assembly.forward_of(workload, spec)
+        self.returns_loss = self._forward is workload.loss
+        self.loss = self._whole_result if spec.sharded else self._forward
         # The output layer, if its logits stay split.
         self._head: str | None = None
-        self.tensor = self._tensor_parallel()
-        if self.tensor and hasattr(model, "split_over") and not spec.parallel.get("rules"):
-            self.partial_names = self.tensor.let_the_model_split()
-        blocks = self._blocks()
-        if self.tensor and not self._materializer.needed:
-            self.tensor.slice(list(model.modules()))
-        self._connect(blocks)
-        if spec.degree("pipeline") > 1:
-            kept = self._cut(channel)
-            blocks = [block for block in blocks if block in kept]
-        self._transform(blocks)
-        if self.pipeline:
-            self.pipeline.stage.listen()
+        # This stage's.
+        self.blocks = self._blocks()
 
-    def loss(self, model: nn.Module, batch: Any) -> Any:
-        result = assembly.forward_of(self.workload, self.spec)(model, batch)
+    def apply_tensor_parallel(self) -> None:
+        self.tensor = tensor = self._tensor_parallel()
+        if tensor is None:
+            return
+        own_rules, has_values = self._options.rules, not self._materializer.needed
+        if hasattr(self.model, "split_over") and not own_rules:
+            self.partial_names = tensor.let_the_model_split()
+        if has_values:
+            tensor.slice(list(self.model.modules()))
+        for pattern in tensor.pair_up(self._trial_gradients if own_rules and has_values else None):
+            self.notes.append(
+                f"outputs are gathered before {pattern}: the code in between does not work "
+                "on a slice of the features"
+            )
+        if self._head is not None:
+            tensor.keep_logits_split(self._head)
+
+    def apply_context_parallel(self) -> None:
+        if self.spec.degree("context") > 1:
+            self.attention = SplitAttention(AxisGroup.of(self.dims.whole, "context"))
+            self.attention.split_between(self.blocks)
+
+    def apply_sequence_parallel(self) -> None:
+        if self.tensor and self._options.sequence:
+            self.partial_names |= self.tensor.split_sequence(self.blocks)
+
+    def apply_pipeline(self, channel: Callable[[Any], StageChannel]) -> None:
+        if (count := self.spec.degree("pipeline")) == 1:
+            return
+        named = self.workload.stages or self.workload.blocks
+        units = find_blocks(self.model, named, "parallel.pipeline")
+        stage = Stage(self.model, units, self.dims.position["pipeline"], count)
+        group = self.dims.whole.get_group("pipeline")
+        self.pipeline = Pipeline(stage, channel(group), self._options.schedule)
+        kept = {module for unit in stage.own for module in unit.modules()}
+        self.blocks = [block for block in self.blocks if block in kept]
+
+    def materialize_outside_blocks(self) -> None:
+        """And inside them too, if the model stays whole."""
+        if not self.spec.sharded:
+            self._materializer.fill(self.model.modules())
+            self.model.to(self.device)
+            return
+        inside = {module for block in self.blocks for module in block.modules()}
+        self._place([module for module in self.model.modules() if module not in inside])
+
+    def materialize(self, block: nn.Module) -> None:
+        if self.spec.sharded:
+            self._place(list(block.modules()))
+
+    def apply_fsdp(self, module: nn.Module) -> None:
+        if self.spec.sharding.shards_parameters:
+            scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
+            fully_shard(module, mesh=self.dims.for_fsdp, ignored_params=scalars)
+
+    def finish(self) -> None:
+        if self.pipeline:  # a stage leaves the root's forward half way, so FSDP cannot take it
+            self.pipeline.stage.listen()
+        else:
+            self.apply_fsdp(self.model)
+
+    def run(self, step: Callable[..., Any], batches: Sequence[Any]) -> Any:
+        """The step's mean loss, on every rank of the replica; or else its outputs."""
+        with self.attention.in_step() if self.attention else nullcontext():
+            result = step(*batches)
+        if self.spec.mode == "train" or not self.returns_loss:
+            return result
+        if self.pipeline and not self.pipeline.stage.is_last:
+            return self.pipeline.from_last_stage(torch.zeros((), device=self.device))
+        loss = mean(result) if len(batches) > 1 else result
+        return self.pipeline.from_last_stage(loss.float().clone()) if self.pipeline else loss
+
+    def original_name(self, name: str) -> str:
+        """Of a tensor of the model: one that is gathered where it is used has been renamed."""
+        plain = _PARAMETRIZED.sub(r"\1", name)
+        return plain if self.tensor and plain in self.tensor.split_dims else name
+
+    def region(self, name: str, tensor: Tensor) -> Region:
+        """Of one of the model's parameters or buffers, by its original name."""
+        shape, offsets = list(tensor.shape), [0] * tensor.dim()
+        dim = self.tensor.split_dims.get(name) if self.tensor else None
+        if dim is not None:
+            offsets[dim] = self.dims.position["tensor"] * shape[dim]
+            shape[dim] *= self.dims.sizes["tensor"]
+        ranks = 1
+        if isinstance(tensor, DTensor):
+            group = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1)
+            ranks = group.size()
+            offsets[0] += min(group.rank() * -(-len(tensor) // ranks), len(tensor))
+        own = zip(offsets, local(tensor).shape, strict=True)
+        return Region(torch.Size(shape), tuple(slice(at, at + n) for at, n in own), dim, ranks)
+
+    def _whole_result(self, model: nn.Module, batch: Any) -> Any:
+        result = self._forward(model, batch)
         return result.full_tensor() if isinstance(result, DTensor) else result
 
     def _blocks(self) -> list[nn.Module]:
-        spec, options = self.spec, self.spec.parallel | self.spec.capture
+        spec = self.spec
         needs = {
             "checkpointing=true": spec.checkpointing and spec.mode == "train",
-            "capture.blocks=true": options.get("blocks"),
-            "parallel.sequence=true": options.get("sequence") and self.tensor,
-            "parallel.context": self.attention,
+            "capture.blocks=true": spec.capture_options.blocks,
+            "parallel.sequence=true": self._options.sequence and spec.degree("tensor") > 1,
+            "parallel.context": spec.degree("context") > 1,
         }
         for key in (key for key, needed in needs.items() if needed):
             return find_blocks(self.model, self.workload.blocks, key)
@@ -87,7 +192,7 @@ class Layout:
     def _tensor_parallel(self) -> TensorParallel | None:
         spec, model = self.spec, self.model
         degree, heads = spec.degree("tensor"), self.workload.heads
-        own_rules = spec.parallel.get("rules")
+        own_rules = self._options.rules
         sharing_heads = spec.degree("context") * (1 if own_rules else degree)
         if heads and heads % sharing_heads:
             raise InvalidTrial(
@@ -99,7 +204,7 @@ class Layout:
             return None
         rules = list(own_rules or self.workload.rules or [])
         linears = [path for path, module in model.named_modules() if type(module) is nn.Linear]
-        if spec.parallel.get("vocab") and linears:
+        if self._options.vocab and linears:
             self._head = linears[-1]
             rules.append({"match": f"{linears[-1]}.weight".lstrip("."), "spec": ["tensor"]})
         if not rules:
@@ -111,71 +216,17 @@ class Layout:
             )
         return TensorParallel(model, split_dims(model, rules, degree), self.dims.whole)
 
-    def _connect(self, blocks: Sequence[nn.Module]) -> None:
-        if self.tensor:
-            trying = self.spec.parallel.get("rules") and not self._materializer.needed
-            for pattern in self.tensor.pair_up(self._trial_gradients if trying else None):
-                self.notes.append(
-                    f"outputs are gathered before {pattern}: the code in between does not work "
-                    "on a slice of the features"
-                )
-            if self._head is not None:
-                self.tensor.keep_logits_split(self._head)
-        if self.attention:
-            self.attention.split_between(blocks)
-        if self.tensor and self.spec.parallel.get("sequence"):
-            self.partial_names |= self.tensor.split_sequence(blocks)
-
     def _trial_gradients(self) -> list[Tensor]:
         """A small batch's result and gradients, with nothing changed and no dropout."""
         model = self.model.to(self.device)
         seeds.seed_host(0)
         batch = to_device(sample_batch(self.workload, min(self.spec.batch_size, 2)), self.device)
-        modes = {module: module.training for module in model.modules()}
-        self.dims.unsharded = True
-        try:
-            model.eval()
+        with unsharded(), assembly.evaluating(model):
             result = torch.stack(
                 [t.float().sum() for t in tensors_in(self.loss(model, batch))]
             ).sum()
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
             return [result, *torch.autograd.grad(result, trained, materialize_grads=True)]
-        finally:
-            self.dims.unsharded = False
-            for module, training in modes.items():
-                module.training = training
-
-    def _cut(self, channel: Callable[[Any], StageChannel]) -> set[nn.Module]:
-        """Returns the modules that stay on this stage."""
-        named = self.workload.stages or self.workload.blocks
-        units = find_blocks(self.model, named, "parallel.pipeline")
-        position, count = self.dims.position["pipeline"], self.spec.degree("pipeline")
-        stage = Stage(self.model, units, position, count)
-        group = self.dims.whole.get_group("pipeline")
-        self.pipeline = Pipeline(stage, channel(group), self.spec.parallel["schedule"])
-        return {module for unit in stage.own for module in unit.modules()}
-
-    def _transform(self, blocks: list[nn.Module]) -> None:
-        spec, model = self.spec, self.model
-        inside = {module for block in blocks for module in block.modules()}
-        self._place([module for module in model.modules() if module not in inside])
-        compiles = spec.capture["name"] == "compile"
-        # ZeRO alone leaves the forward untouched, so it can be compiled whole.
-        whole = not blocks or (
-            spec.world_size == spec.replicas and spec.parallel["name"] == "zero1"
-        )
-        whole &= not spec.capture.get("blocks")
-        for block in blocks:
-            self._place(list(block.modules()))
-            if spec.checkpointing and spec.mode == "train":
-                recompute([block])
-            if compiles and not whole:
-                compile_in_place(block, spec.capture["mode"])
-            self._fully_shard(block)
-        if compiles and whole:
-            compile_in_place(model, spec.capture["mode"])
-        if not self.pipeline:  # a stage leaves the root's forward half way
-            self._fully_shard(model)
 
     def _place(self, modules: list[nn.Module]) -> None:
         if self._materializer.needed:
@@ -185,8 +236,3 @@ class Layout:
             move_own_tensors(module, self.device)
         if self.tensor and self._materializer.needed:
             self.tensor.slice(modules)
-
-    def _fully_shard(self, module: nn.Module) -> None:
-        if self.spec.parallel["name"] == "fsdp":
-            scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
-            fully_shard(module, mesh=self.dims.for_fsdp, ignored_params=scalars)

@@ -43,7 +43,7 @@ class ParallelDims:
 
     @cached_property
     def for_fsdp(self) -> DeviceMesh:
-        shard = self._spec.parallel.get("shard") or self.data_parallel_size
+        shard = self._spec.parallel_options.shard or self.data_parallel_size
         if shard == self.data_parallel_size:
             return self.data_parallel
         return self._within({"replicate": self.data_parallel_size // shard, "shard": shard})

@@ -103,7 +103,7 @@ def _look_up_own_rows(layer: nn.Embedding, axis: AxisGroup, tokens: Tensor) -> T
 class TensorParallel:
     def __init__(self, model: nn.Module, dims: dict[str, int], mesh: DeviceMesh) -> None:
         """`dims` gives the split dimension for every name of each sharded parameter."""
-        self._model, self.dims, self._mesh = model, dims, mesh
+        self._model, self.split_dims, self._mesh = model, dims, mesh
         self.axis = AxisGroup.of(mesh, "tensor")
         self._sliced: set[Tensor] = set()
         self._layers: dict[str, _Column | _Row] = {}
@@ -127,7 +127,7 @@ class TensorParallel:
         paths = {module: path for path, module in self._model.named_modules()}
         for module in modules:
             for name, parameter in module.named_parameters(recurse=False):
-                dim = self.dims.get(_join(paths[module], name))
+                dim = self.split_dims.get(_join(paths[module], name))
                 if dim is not None and parameter not in self._sliced:
                     parameter.data = c.split(parameter.detach(), self.axis, dim)
                     self._sliced.add(parameter)
@@ -202,7 +202,7 @@ class TensorParallel:
                 for name, _ in module.named_parameters(path, recurse=False)
             }
             - complete
-            - self.dims.keys()
+            - self.split_dims.keys()
         )
 
     def _only_split_layers(self, module: nn.Module) -> bool:

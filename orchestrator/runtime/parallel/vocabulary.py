@@ -3,6 +3,7 @@
 Torch's `loss_parallel` takes over every cross-entropy, and fails on a second, unsplit one.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.distributed.tensor import DTensor, Shard
 
 from orchestrator.runtime.parallel import collectives as c
 from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
+from orchestrator.runtime.parallel.interception import intercept
 
 
-def split_cross_entropy() -> None:
-    """Call it before the user's module is imported, which may bind the function by name."""
+@cache
+def intercept_cross_entropy() -> None:
+    """It stays as it is for logits that are not split."""
     plain = F.cross_entropy
 
     def cross_entropy(input: Tensor, target: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -28,7 +31,7 @@ def split_cross_entropy() -> None:
             return _mean_loss(input.to_local(), target, axis, options.get("ignore_index", -100))
         return plain(input.full_tensor(), target, *args, **options)
 
-    F.cross_entropy = cross_entropy
+    intercept("cross_entropy", cross_entropy)
 
 
 def _mean_loss(logits: Tensor, target: Tensor, axis: AxisGroup, ignored: int) -> Tensor:

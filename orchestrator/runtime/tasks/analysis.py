@@ -22,8 +22,7 @@ from orchestrator.runtime.trainer import Trainer
 
 
 def analyse(trainer: Trainer, timed: range, step_time: float) -> dict[str, Any]:
-    notes, layout = trainer.step.notes(), trainer.layout
-    shapes = layout.shapes.values() if layout else [p.shape for p in trainer.model.parameters()]
+    notes, shapes = trainer.layout.notes + trainer.step.notes(), trainer.layout.shapes.values()
     report = {
         "parameters": sum(shape.numel() for shape in shapes),
         "collectives": _collectives(trainer),
@@ -69,7 +68,7 @@ def _of_the_model(trainer: Trainer) -> dict[str, Any]:
     start = time.perf_counter()
     batches = trainer.feed.take(trainer.steps_taken)
     batch_s = time.perf_counter() - start if trainer.workload.batch else 0.0
-    if trainer.layout:  # its modules are spread over ranks
+    if trainer.shards:  # its modules are spread over ranks
         return {"batch_s": batch_s, "modules": None}
     recipe, batch = trainer.recipe, to_device(batches[0], trainer.device)
     tree = profile_model(recipe.model, batch, loss=recipe.forward, backward=bool(recipe.optimizer))

@@ -30,6 +30,7 @@ def measure(
 ) -> dict[str, Any]:
     spec = task.spec
     trainer = Trainer(spec, device)
+    trainer.feed  # noqa: B018  # starting a loader's workers is part of the set-up
     synchronize(device)
     setup_s = time.perf_counter() - started
     trainer.step.pause_checks()
@@ -50,7 +51,7 @@ def measure(
         "input_wait_s": waited / len(step_times),
         "losses": run.losses(),
         "capture": {
-            "name": spec.capture["name"],
+            "name": trainer.step.name,
             "seconds": sum(max(0.0, spent - fmean(step_times)) for spent in run.capturing),
             "cache": inductor.cache_state() if spec.compiles else None,
         },
@@ -75,7 +76,7 @@ def _check_shapes_recur(trainer: Trainer) -> None:
     later = shapes[len(shapes) // 2 :]
     if len(set(later) - set(shapes[: len(shapes) // 2])) > len(later) // 2:
         raise InvalidTrial(
-            f"capture={trainer.spec.capture['name']} records each shape of batch, and the first "
+            f"capture={trainer.step.name} records each shape of batch, and the first "
             f"{len(shapes)} batches come in {len(set(shapes))}. {NEW_SHAPES}"
         )
 
@@ -129,7 +130,7 @@ class _Run:
             if distributed.all_min(len(self.capturing) == captured, trainer.device):
                 return durations, timed, waited
         raise InvalidTrial(
-            f"capture={trainer.spec.capture['name']} was still capturing or compiling after "
+            f"capture={trainer.step.name} was still capturing or compiling after "
             f"{_MOST_TIMING_ATTEMPTS} passes over the timed steps; capture=harvest does not depend "
             "on the model's shapes or Python values"
         )
@@ -143,7 +144,7 @@ class _Run:
 
     def _back_to_back(self, count: int) -> list[float]:
         trainer, clock = self._trainer, device_at(self._trainer.device).clock()
-        keep = self._losses.append if trainer.returns_loss else lambda output: None
+        keep = self._losses.append if trainer.layout.returns_loss else lambda output: None
         captures = [trainer.step.captures]
         clock.mark()
         for _ in range(count):

@@ -12,7 +12,6 @@ from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import pytree
 from orchestrator.runtime.capture.modes.eager import EagerStep
-from orchestrator.runtime.model.blocks import find_blocks
 from orchestrator.runtime.model.recipe import Recipe
 
 
@@ -20,14 +19,8 @@ class CompiledStep(EagerStep):
     name = "compile"
 
     def __init__(self, recipe: Recipe) -> None:
-        mode, loss = recipe.capture.mode, None
-        if recipe.capture.blocks:
-            for block in find_blocks(recipe.model, recipe.blocks, "capture.blocks=true"):
-                compile_in_place(block, mode)
-        else:
-            loss = compiled_loss(recipe, "compile")
-        super().__init__(recipe, loss=loss)
-        self._replays = COMPILE_MODES[mode] and is_accelerator(recipe.device)
+        super().__init__(recipe, loss=compiled_loss(recipe, self.name))
+        self._replays = COMPILE_MODES[recipe.capture.mode] and is_accelerator(recipe.device)
         # Those modes warm up, then record a CUDA graph, then replay it.
         self.steps_to_settle = 3 if self._replays else 1
 
@@ -53,6 +46,8 @@ class CompiledStep(EagerStep):
 
 def compiled_loss(recipe: Recipe, capture: str) -> Callable[[Any, Any], Any]:
     """The loss together with the model that it calls."""
+    if recipe.has_compiled_modules:
+        return recipe.loss
     inductor.require_compiler(capture)
     mode = recipe.capture.mode
     return inductor.true_to_eager(torch.compile(recipe.loss, mode=mode))

@@ -51,10 +51,6 @@ class _ReplayedStep(Step):
     def captures(self) -> int:
         return self._replays.captures
 
-    @property
-    def loss_scale(self) -> float:
-        return 1.0
-
     def zero_grad(self) -> None:
         """The gradients' buffers are part of the graph."""
 
@@ -100,11 +96,13 @@ class _Reach(NamedTuple):
 
 
 class GraphStep(_ReplayedStep):
+    update: CapturedUpdate
+
     def __init__(self, recipe: Recipe, *, compiled: bool) -> None:
         super().__init__(recipe, compiled=compiled)
         start_from_the_same_weights(recipe, model_too=True)
         reduce = None if recipe.group is None else self._all_reduce
-        self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm, reduce)
+        self.update = CapturedUpdate(recipe, self._graphs, reduce)
         self._trained: list[Tensor] = []
         # Leaves that this optimizer does not train, such as a GAN's other network.
         self._others: dict[Tensor, int] = {}
@@ -114,15 +112,11 @@ class GraphStep(_ReplayedStep):
     @property
     def captures(self) -> int:
         # The first update is made along with the first graph.
-        return super().captures + max(0, self._update.captures - 1)
-
-    @property
-    def loss_scale(self) -> float:
-        return float(self._update.scale.value) if self._update.scale else 1.0
+        return super().captures + max(0, self.update.captures - 1)
 
     def _train(self, batches: Sequence[Any]) -> Tensor:
         self._begin("replay")
-        update, count = self._update, len(batches)
+        update, count = self.update, len(batches)
         if update.begin_step(weights_may_have_changed=self._replays.follow()):
             self._replays.clear()
         if update.static is None:
@@ -176,15 +170,14 @@ class GraphStep(_ReplayedStep):
             loss = scaled = self._forward(batch)
             if shares > 1:
                 scaled = scaled / shares
-            if self._update.scale is not None:
-                scaled = scaled * self._update.scale.value
+            scaled = self.update.scaled(scaled)
             others = [p for p in _leaves(scaled) if p not in trained and self._outlives_the_step(p)]
             found = self._gradients(scaled, [*trained, *others, *given])
         own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
-        static = self._update.static
+        static = self.update.static
         fits = static is not None and own.keys() <= set(static.parameters)
         if not fits and is_counting():  # no recording will be adopted
-            static, fits = self._update.hold(own), True
+            static, fits = self.update.hold(own), True
             self._replays.clear()
         if static is not None and fits:
             static.receive(own, add=add)
@@ -210,12 +203,12 @@ class GraphStep(_ReplayedStep):
         return isinstance(leaf, nn.Parameter) or self._replays.changes.watch.has(leaf)
 
     def _outboxes(self) -> list[Tensor]:
-        return self._update.static.outboxes if self._update.static else []
+        return self.update.static.outboxes if self.update.static else []
 
     def _adopt(self, recording: Recording) -> bool:
         """Makes room in the update for the gradients that this recording computes."""
         reached = [self._trained[position] for position in recording.result.values[-1].trained]
-        static = self._update.static
+        static = self.update.static
         if static is not None and set(reached) == set(static.parameters):
             return True
         if static is not None:
@@ -225,7 +218,7 @@ class GraphStep(_ReplayedStep):
         elif self._agreed is None or set(self._agreed) != set(self._trained):
             check_same_parameters(self.recipe, recording.result.values[-1].trained)
             self._agreed = self._trained
-        self._update.hold(reached)
+        self.update.hold(reached)
         return False
 
     def _check_may_vary(self, recording: Recording) -> None:
@@ -257,18 +250,18 @@ class GraphStep(_ReplayedStep):
             parameter = self._trained[position]
             for hook in list((ACCUMULATION_HOOKS(parameter) or {}).values()):
                 hook(parameter)
-        cleared = set(cast(StaticUpdate, self._update.static).take_back_gradients())
+        cleared = set(cast(StaticUpdate, self.update.static).take_back_gradients())
         return {position for position in reach.trained if self._trained[position] in cleared}
 
     def _unreached(self, reached: set[int]) -> set[Tensor]:
-        held = cast(StaticUpdate, self._update.static).parameters
+        held = cast(StaticUpdate, self.update.static).parameters
         if len(reached) == len(held):
             return set()
         return set(held) - {self._trained[position] for position in reached}
 
     def _all_reduce(self) -> None:
         self._begin("communication")
-        cast(StaticUpdate, self._update.static).all_reduce()
+        cast(StaticUpdate, self.update.static).all_reduce()
         self._begin("optimizer")
 
 

@@ -12,15 +12,16 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.torch_private import write_count
 from orchestrator.runtime.capture.graphs.devices import graphs_for
+from orchestrator.runtime.capture.modes.autograd import AutogradStep
 from orchestrator.runtime.capture.modes.compile import compile_notes, compiled_loss
-from orchestrator.runtime.capture.modes.eager import EagerStep
 from orchestrator.runtime.capture.update.captured import CapturedUpdate
-from orchestrator.runtime.capture.update.static import StaticUpdate
+from orchestrator.runtime.capture.update.static import ADVICE, StaticUpdate
 from orchestrator.runtime.model.recipe import Recipe
 
 
-class HarvestedStep(EagerStep):
+class HarvestedStep(AutogradStep):
     name = "harvest"
+    update: CapturedUpdate
     steps_to_settle = 2
     _compiles = False
 
@@ -29,32 +30,29 @@ class HarvestedStep(EagerStep):
         recipe.check_sized(mode)
         self._graphs = graphs_for(recipe.device, mode, compiled=self._compiles)
         loss = compiled_loss(recipe, mode) if self._compiles else None
-        super().__init__(recipe, loss=loss, own_gradients=True)
-        self._update = CapturedUpdate(recipe, self._graphs, self.grad_norm)
+        super().__init__(recipe, loss=loss, own_gradients=not recipe.shards)
+        self.update = CapturedUpdate(recipe, self._graphs)
         self._unused: list[Tensor] = []
 
     @property
     def captures(self) -> int:
-        return self._update.captures + (inductor.graphs_compiled() if self._compiles else 0)
-
-    @property
-    def loss_scale(self) -> float:
-        return float(self._update.scale.value) if self._update.scale else 1.0
+        return self.update.captures + (inductor.graphs_compiled() if self._compiles else 0)
 
     def zero_grad(self) -> None:
-        if self._update.static is not None:
-            self._update.static.zero()
+        if self.recipe.shards:
+            super().zero_grad()
+        elif self.update.static is not None:
+            self.update.static.zero()
 
     def notes(self) -> list[str]:
         return self._graphs.notes + (compile_notes() if self._compiles else [])
 
-    def _scaled(self, loss: Tensor) -> Tensor:
-        return loss * self._update.scale.value if self._update.scale else loss
-
     def _train(self, batches: Sequence[Any]) -> Tensor:
         self._begin("optimizer")
-        self._update.begin_step()
-        if (static := self._update.static) is None:
+        if self.recipe.shards:
+            return self._train_shards(batches)
+        self.update.begin_step()
+        if (static := self.update.static) is None:
             trained = self.recipe.trained()
             super().zero_grad()
             loss, unreached = self._backward(batches), []
@@ -65,7 +63,25 @@ class HarvestedStep(EagerStep):
             writes = list(map(write_count, static.gradients))
             loss = self._backward(batches)
             unreached = self._follow_gradients(static, writes)
-        self._update.finish_step(unreached)
+        self.update.finish_step(unreached)
+        return loss
+
+    def _train_shards(self, batches: Sequence[Any]) -> Tensor:
+        """FSDP and the reductions make the gradients anew, so they are copied to the buffers."""
+        self.zero_grad()
+        loss = self._backward(batches)
+        found = {weight: weight.grad for weight in self.recipe.copies if weight.grad is not None}
+        self.recipe.model.zero_grad()
+        self.update.begin_step(weights_may_have_changed=False)
+        static = self.update.static or self.update.hold(found)
+        if found.keys() != set(static.parameters):
+            raise InvalidTrial(
+                "capture=harvest needs the same parameters to get a gradient in every step. "
+                + ADVICE
+            )
+        static.receive(found, add=False)
+        self.update.finish_step()
+        self._broadcast_weights()
         return loss
 
     def _adopt_gradients(self, candidates: list[Tensor]) -> None:
@@ -76,7 +92,7 @@ class HarvestedStep(EagerStep):
                 f"capture={self._graphs.mode} cannot hold sparse gradients. Use capture=eager"
             )
         self._unused = [parameter for parameter in candidates if parameter not in found]
-        self._update.hold(found).receive(found, add=False)
+        self.update.hold(found).receive(found, add=False)
 
     def _follow_gradients(self, static: StaticUpdate, writes: list[int]) -> list[Tensor]:
         """Returns the parameters without one, which an optimizer skips and a replay decays."""

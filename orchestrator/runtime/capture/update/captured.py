@@ -28,12 +28,11 @@ _SETTLED_STEPS = 16
 class CapturedUpdate:
     """Replays the update. What a replay cannot follow is left to the optimizer's own `step`."""
 
-    def __init__(
-        self, recipe: Recipe, graphs: Graphs, grad_norm: Tensor, reduce: Function | None = None
-    ) -> None:
+    def __init__(self, recipe: Recipe, graphs: Graphs, reduce: Function | None = None) -> None:
         """`reduce` is a collective that has to come first."""
         check_optimizer(recipe, graphs.mode)
-        self._recipe, self._graphs, self._grad_norm = recipe, graphs, grad_norm
+        self._recipe, self._graphs = recipe, graphs
+        self.grad_norm = torch.full((), torch.nan, device=recipe.device)
         self._reduce = [] if reduce is None else [Part(reduce, collective=True)]
         self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
         self.scale = LossScale(recipe.device) if recipe.precision.scales_loss else None
@@ -44,6 +43,18 @@ class CapturedUpdate:
         self._intermittent = False
         self._latest_settings: object = None
         self._steady_steps = 0
+
+    @property
+    def scale_state(self) -> tuple[float, int] | None:
+        return (float(self.scale.value), int(self.scale.clean_steps)) if self.scale else None
+
+    def load_scale_state(self, scale: float, clean_steps: int) -> None:
+        if self.scale:
+            self.scale.value.fill_(scale)
+            self.scale.clean_steps.fill_(clean_steps)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.scale.value if self.scale else loss
 
     def begin_step(self, *, weights_may_have_changed: bool = True) -> bool:
         """Returns whether `static` had to go, so that `hold` has to make another."""
@@ -65,7 +76,7 @@ class CapturedUpdate:
         held = dict.fromkeys([*parameters, *(old.parameters if old else ())])
         compiled = self._graphs.compiled
         static = StaticUpdate(
-            self._recipe, list(held), self.scale, self._grad_norm, compiled=compiled
+            self._recipe, list(held), self.scale, self.grad_norm, compiled=compiled
         )
         if old is not None:
             static.receive(dict(zip(old.parameters, old.gradients, strict=True)), add=False)

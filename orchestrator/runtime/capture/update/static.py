@@ -21,8 +21,8 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import dict_version, mark_as_stepped, tensors_in
 from orchestrator.runtime.capture.flat import Flat, is_large
-from orchestrator.runtime.capture.modes.eager import needs_closure
 from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.capture.update.eager import needs_closure
 from orchestrator.runtime.capture.update.optimizers import (
     AnyOptimizer,
     Bucket,
@@ -45,16 +45,16 @@ class LossScale:
 
     def __init__(self, device: torch.device) -> None:
         self.value = torch.full((), 2.0**16, device=device)
-        self._clean_steps = torch.zeros((), dtype=torch.int32, device=device)
+        self.clean_steps = torch.zeros((), dtype=torch.int32, device=device)
 
     def update(self, overflowed: Tensor) -> None:
-        clean = torch.where(overflowed, 0, self._clean_steps + 1)
+        clean = torch.where(overflowed, 0, self.clean_steps + 1)
         grow = clean == self._GROW_AFTER
         self.value.mul_(torch.where(overflowed, 0.5, torch.where(grow, 2.0, 1.0)))
-        self._clean_steps.copy_(torch.where(grow, 0, clean))
+        self.clean_steps.copy_(torch.where(grow, 0, clean))
 
 
-def gradient_factor(
+def _gradient_factor(
     squared_norm: Tensor, limit: float | None, scale: LossScale | None, grad_norm: Tensor
 ) -> tuple[Any, Tensor | None]:
     """What unscales and clips the gradients, and whether they overflowed. Sets `grad_norm`."""
@@ -220,7 +220,7 @@ class StaticUpdate:
         overflowed = None
         if squared_norm is not None:
             limit = self._recipe.clip_grad_norm
-            factor, overflowed = gradient_factor(squared_norm, limit, self._scale, self._grad_norm)
+            factor, overflowed = _gradient_factor(squared_norm, limit, self._scale, self._grad_norm)
             for bucket in self._buckets:
                 bucket.gradients.whole.mul_(factor)
         if replayable:

@@ -18,21 +18,20 @@ from orchestrator.runtime.backend import failures
 from orchestrator.runtime.backend.isolation import in_a_fork
 from orchestrator.runtime.backend.torch_private import fake_tensors, join_fake_group
 from orchestrator.runtime.backend.trees import Tree, fresh
+from orchestrator.runtime.builder import build
 from orchestrator.runtime.capture.flat import Flat
-from orchestrator.runtime.capture.modes.eager import EagerStep, needs_closure
+from orchestrator.runtime.capture.update.eager import EagerUpdate, needs_closure
 from orchestrator.runtime.flops.counter import FlopCount
 from orchestrator.runtime.instruments.memory import split
 from orchestrator.runtime.instruments.step_flops import count_micro_batch, uncounted_note
 from orchestrator.runtime.instruments.traffic import Traffic
-from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import sample_batch
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims, unsharded
 from orchestrator.runtime.parallel.pipeline import StageChannel, TensorMeta
-from orchestrator.runtime.parallel.step import ShardedStep
-from orchestrator.runtime.parallel.weights import Weights
+from orchestrator.runtime.parallel.shards import ShardedWeights
 from orchestrator.runtime.tasks.plan.fake_memory import Allocations, GpuKernels
 
 _HOST = torch.device("cpu")
@@ -80,9 +79,9 @@ def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[ParallelDims, Allocations]
 
 def _whole(spec: Spec, capture: CaptureMode) -> tuple[FlopCount, int, dict[str, Any]]:
     """One pass gives a micro-batch's FLOPs, the parameters, and a DDP rank's needs."""
-    with _as_rank(spec, 0) as (_, memory), unsharded():
-        workload = assembly.build_whole(spec)
-        recipe = assembly.build_recipe(spec, workload, workload.model.parameters(), None)
+    with _as_rank(spec, 0) as (dims, memory), unsharded():
+        built = build(spec.on_one_rank(), dims, _HOST)
+        workload, recipe = built.layout.workload, built.step.recipe
         _prepare_optimizer(spec, recipe)
         batch = sample_batch(workload, spec.batch_size)
         memory.note([*recipe.model.parameters(), *recipe.model.buffers(), Tree(batch).tensors])
@@ -93,7 +92,7 @@ def _whole(spec: Spec, capture: CaptureMode) -> tuple[FlopCount, int, dict[str, 
         count = count_micro_batch(recipe, fresh(batch))
         peak, traffic = memory.restart(), Traffic()
         if recipe.optimizer is not None and not spec.sharded:
-            EagerStep(recipe).update()
+            cast(EagerUpdate, built.step.update).step()
             # From the second step on, the optimizer's state is there during backward too.
             peak = max(peak + _bytes(list(recipe.optimizer.state.values())), memory.restart())
             with traffic:
@@ -136,27 +135,26 @@ def _stage(
 ) -> tuple[dict[str, Any], TensorMeta | None]:
     """Two steps, one micro-batch apart: the second has the peak, and the two give the traffic."""
     in_flight = spec.degree("pipeline") + 1
-    keeps_all = spec.degree("pipeline") > 1 and spec.parallel["schedule"] == "gpipe"
+    keeps_all = spec.degree("pipeline") > 1 and spec.parallel_options.schedule == "gpipe"
     count = spec.accumulation if keeps_all else min(spec.accumulation, in_flight)
     with _as_rank(spec, rank) as (dims, memory):
-        layout = Layout(spec, dims, _HOST, partial(_PlannedChannel, arriving))
+        built = build(spec, dims, _HOST, channel=partial(_PlannedChannel, arriving), use_ddp=False)
+        step, layout, weights = built.step, built.layout, cast(ShardedWeights, built.shards)
         if channel := cast(_PlannedChannel | None, layout.pipeline and layout.pipeline.channel):
             channel.tied = _tied(layout)
-        weights = Weights(layout, use_ddp=False)
-        step = ShardedStep(layout, weights)
         _prepare_optimizer(spec, step.recipe)
         batch = sample_batch(layout.workload, spec.batch_size)
         memory.note([*layout.model.parameters(), *layout.model.buffers(), Tree(batch).tensors])
         under_ddp = spec.mode == "train" and weights.suits_ddp and weights.data_parallel is not None
         if layout.pipeline and spec.accumulation > count:  # stages tell each other their forms
-            step(fresh(batch))
+            layout.run(step, [fresh(batch)])
         traffics = []
         for micro_batches in (max(1, count - 1), count):
             memory.restart()
             with Traffic() as traffic:
                 if under_ddp and weights.data_parallel is not None:
                     buckets.broadcast(list(layout.model.buffers()), weights.data_parallel, 0)
-                step(*fresh([batch] * micro_batches))
+                layout.run(step, fresh([batch] * micro_batches))
             traffics.append(traffic.by_kind)
         peak = memory.restart()
     fewer, collectives = traffics

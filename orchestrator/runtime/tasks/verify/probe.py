@@ -55,7 +55,7 @@ def probe(task: Task, device: torch.device) -> dict[str, Any]:
 
 def _infer(trainer: Trainer, batches: list[Any]) -> dict[str, Any]:
     result = trainer.compute(batches)
-    if trainer.returns_loss:
+    if trainer.layout.returns_loss:
         return {"loss": float(result)}
     outputs = result if len(batches) > 1 else [result]
     return {
@@ -112,7 +112,7 @@ def _load(trainer: Trainer, values: dict[str, torch.Tensor]) -> None:
         weight.detach().copy_(values[name])
     trainer.recipe.publish_masters()
     if trainer.shards:
-        trainer.shards.share()
+        trainer.shards.broadcast_weights()
 
 
 def _sketches(
@@ -126,14 +126,14 @@ def _sketches(
             continue
         tensor = tensor.to_dense()
         square, copies = float(tensor.abs().float().square().sum()), 1
-        if trainer.layout:
-            whole = tensor.new_zeros(trainer.layout.shapes[name])
-            place = zip(pieces[name].offsets, tensor.shape, strict=True)
-            whole[tuple(slice(start, start + size) for start, size in place)] = tensor
-            tensor, copies = whole, pieces[name].copies
+        if trainer.shards:
+            piece = pieces[name]
+            whole = tensor.new_zeros(piece.region.whole_shape)
+            whole[piece.region.slices] = tensor
+            tensor, copies = whole, trainer.shards.copies[piece.weight]
         own.append((name, [value / copies for value in sketch(tensor)], square / copies))
     by_rank: list[Any] = [own]
-    if trainer.layout:
+    if trainer.shards:
         by_rank *= dist.get_world_size()
         dist.all_gather_object(by_rank, own)
     sums: dict[str, list[float]] = {}

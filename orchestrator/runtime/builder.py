@@ -1,0 +1,93 @@
+"""From a workload and a spec to a step. Sweeps, verification, plans and users all come here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.core.spec import Spec
+from orchestrator.runtime.capture.modes.compile import compile_in_place
+from orchestrator.runtime.capture.step import Step, step_for
+from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model.blocks import recompute
+from orchestrator.runtime.model.recipe import Recipe
+from orchestrator.runtime.parallel.layout import Layout, intercept_functions
+from orchestrator.runtime.parallel.mesh import ParallelDims
+from orchestrator.runtime.parallel.pipeline import StageChannel
+from orchestrator.runtime.parallel.shards import ShardedWeights
+
+
+@dataclass
+class Built:
+    step: Step
+    layout: Layout
+    # None where each rank holds and updates a whole model.
+    shards: ShardedWeights | None
+
+
+def build(
+    spec: Spec,
+    dims: ParallelDims,
+    device: torch.device,
+    source: assembly.Source | None = None,
+    *,
+    channel: Callable[[Any], StageChannel] = StageChannel,
+    use_ddp: bool = True,
+) -> Built:
+    """`source` stands for `spec.workload`. The keywords are for plans, whose ranks are fake."""
+    intercept_functions(spec)
+    layout = Layout(spec, assembly.build_workload(spec, source), dims, device)
+    model, mode = layout.model, spec.capture_options.mode
+
+    layout.apply_tensor_parallel()
+    layout.apply_context_parallel()
+    layout.apply_sequence_parallel()
+    layout.apply_pipeline(channel)
+
+    # A block at a time, so that a model built on `meta` is never whole on a rank.
+    layout.materialize_outside_blocks()
+    compiled = _modules_to_compile(spec, layout)
+    for block in layout.blocks:
+        layout.materialize(block)
+        if spec.checkpointing and spec.mode == "train":
+            recompute([block])
+        if block in compiled:
+            compile_in_place(block, mode)
+        layout.apply_fsdp(block)
+    if model in compiled and model not in layout.blocks:
+        compile_in_place(model, mode)
+    layout.finish()
+
+    shards = ShardedWeights(layout, use_ddp=use_ddp) if spec.sharded else None
+    recipe = Recipe(
+        model=model,
+        loss=layout.loss,
+        optimizer=assembly.build_optimizer(spec, shards.copies if shards else model.parameters()),
+        precision=spec.number_format,
+        clip_grad_norm=spec.clip_grad_norm,
+        master_weights=spec.master_weights,
+        group=_ddp_group(spec, shards),
+        capture=spec.capture_options,
+        parallel=spec.parallel_options,
+        shards=shards,
+        has_compiled_modules=bool(compiled),
+    )
+    return Built(step_for(recipe), layout, shards)
+
+
+def _modules_to_compile(spec: Spec, layout: Layout) -> list[torch.nn.Module]:
+    """None where the step can compile the model together with its loss."""
+    by_blocks = spec.capture_options.blocks
+    if not (spec.compiles and (by_blocks or spec.sharded)):
+        return []
+    # ZeRO alone leaves the forward untouched, so it can be compiled whole.
+    untouched = spec.ranks_per_replica == 1 and not spec.sharding.shards_parameters
+    return layout.blocks if by_blocks or (layout.blocks and not untouched) else [layout.model]
+
+
+def _ddp_group(spec: Spec, shards: ShardedWeights | None) -> dist.ProcessGroup | None:
+    if shards:
+        return shards.data_parallel if shards.uses_ddp else None
+    return dist.group.WORLD if spec.replicas > 1 else None
