@@ -7,6 +7,7 @@ from pathlib import Path
 
 from orchestrator.config.composer import composer
 from orchestrator.config.grid import build_grid
+from orchestrator.core.reports import Analysis, Capture, MeasureReport, Peak
 from orchestrator.core.study import Study
 from orchestrator.core.task import Failure, Finished, Outcome, Placed
 from orchestrator.driver.campaign import Campaign
@@ -56,17 +57,26 @@ class Replay:
                 failure=Failure(seconds, "as the test asked"), sources={"f": "written"}
             )
         capture_s = 0.0 if task.spec.capture["name"] == "eager" else 10.0
-        report = {
-            "step_times_s": [seconds],
-            "setup_s": 0.0,
-            "input_wait_s": 0.0,
-            "capture": {"name": task.spec.capture["name"], "seconds": capture_s, "cache": None},
-            "memory": {"peak_memory_bytes": self._memory(task.spec)},
-            "peak": {"flops": 1.0, "bandwidth": 1.0, "source": "stated"},
-            "reported": {"score": task.spec.labels.get("score", 0.0)},
-            **dict.fromkeys(("flops", "parameters", "tokens_per_sample", "joules_per_step")),
-            **{name: {} for name in ("environment", "collectives", "phases", "notes")},
-        }
+        analysis = Analysis(
+            flops=None,
+            memory={"peak_memory_bytes": self._memory(task.spec)},
+            peak=Peak(flops=1.0, bandwidth=1.0, source="stated"),
+            profile=None,
+        )
+        report = MeasureReport(
+            step_times_s=[seconds],
+            setup_s=0.0,
+            input_wait_s=0.0,
+            capture=Capture(name=task.spec.capture["name"], seconds=capture_s, cache=None),
+            reported={"score": task.spec.labels.get("score", 0.0)},
+            analysis=None if task.repeat else analysis,
+            losses=[],
+            metrics={},
+            environment={},
+            notes=[],
+            pace=None,
+            phases={},
+        )
         return seconds, Outcome({0: report}, sources={"f": "written"})
 
 

@@ -85,3 +85,6 @@ class VerifyReport(TypedDict):
 class PlanReport(TypedDict):
     metrics: dict[str, Any]
     notes: list[str]
+
+
+Report = TimedReport | VerifyReport | PlanReport

@@ -38,6 +38,10 @@ def percent(value: float) -> str:
     return f"{value:.1%}"
 
 
+def several(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def printable(text: str) -> str:
     """Users' text may not move the cursor or recolour the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

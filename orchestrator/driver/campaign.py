@@ -1,23 +1,23 @@
 """What a sweep and the searches share: stored rows and running trials."""
 
 import base64
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 from orchestrator.core.options import settled_device
+from orchestrator.core.reports import MeasureReport
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster, Finished, Placed, Waiting
 from orchestrator.core.trial import FINDINGS, Trial
-from orchestrator.driver.scheduler import Scheduler, Script
+from orchestrator.driver.scheduler import Scheduler, Script, T
 from orchestrator.driver.store import results_folder
-from orchestrator.driver.trial import corrections, timing
+from orchestrator.driver.trial import aggregate, corrections
 from orchestrator.driver.trial.lifecycle import eager_twin
 from orchestrator.host import fingerprints
 from orchestrator.host.machine import machine_type
@@ -87,22 +87,22 @@ class Campaign:
         return trial if holds else None
 
     def record(self, spec: Spec, trial: Trial, *, announce: bool = True) -> Trial:
-        trial.finished_at = datetime.now(UTC).isoformat(timespec="milliseconds")
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        trial = corrections.stamped(replace(trial, finished_at=now))
         earlier = None if trial.id in self.trials else self.stored.get(trial.id)
         if earlier and (reason := corrections.why_outdated(earlier, spec)):
-            trial.notes.append(f"the stored row was run again: {reason}")
-        corrections.stamp(trial)
+            trial = aggregate.noted(trial, f"the stored row was run again: {reason}")
         twin = eager_twin(spec)
         if trial.runs and twin and (eager := self.trials.get(twin.id)) and eager.runs:
-            timing.add_payback(trial, eager.metrics["step_time_s"])
+            trial = aggregate.with_payback(trial, eager.metrics["step_time_s"])
         stored = self._writer.append(trial)
         self.trials[trial.id], self.specs[trial.id] = stored, spec
         if announce:
             self.observer.trial_finished(stored)
         return stored
 
-    def run(self, scripts: Iterable[Script[Any]], cohort: int = 1) -> None:
-        deque(Scheduler[Any](self.cluster, self._on_event, cohort).run(scripts), maxlen=0)
+    def run(self, scripts: Iterable[Script[T]], cohort: int = 1) -> list[T]:
+        return list(Scheduler[T](self.cluster, self._on_event, cohort).run(scripts))
 
     def ranked(self, keep: Callable[[Trial], bool] = lambda trial: True) -> Ranked:
         return Ranked(filter(keep, self.trials.values()), study=self.study)
@@ -116,8 +116,11 @@ class Campaign:
         for rank, text in event.outcome.logs.items():
             name = f"{results_folder.LOGS}/{event.task.name}-rank{rank}.log"
             self._writer.save(name, redact(text).encode())
-        for rank, report in event.outcome.reports.items():
-            if profile := report.get("profile"):
-                name = f"{results_folder.TRACES}/{event.task.spec.id}-rank{rank}.json.gz"
+        spec, reports = event.task.spec, event.outcome.reports
+        if (event.task.kind, spec.kind) != ("measure", "model"):
+            return
+        for rank, report in cast(dict[int, MeasureReport], reports).items():
+            if (analysis := report["analysis"]) and (profile := analysis["profile"]):
+                name = f"{results_folder.TRACES}/{spec.id}-rank{rank}.json.gz"
                 self._writer.save(name, base64.b64decode(profile["trace"]))
                 profile["trace"] = name

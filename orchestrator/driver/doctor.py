@@ -64,7 +64,7 @@ def _all_reduce(spec: Spec) -> Script[tuple[bool, str]]:
     if outcome.failure:
         return False, f"{what}: {outcome.failure.status}: {outcome.failure.message}"
     lead = outcome.reports[0]
-    rate = lead["metrics"]["bus_bytes"] / run_of(outcome)["step_time_s"]
+    rate = lead["metrics"]["bus_bytes"] / run_of(spec, outcome)["step_time_s"]
     speed = f" at {units.count(rate, 'B/s')} of bus bandwidth" if rate else ""
     return True, f"{what}: works over {lead['environment']['backend']}{speed}"
 

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.core import gpus, units
 from orchestrator.core.collectives import sent_bytes
 from orchestrator.core.options import EAGER, GRAPH, settled_device
+from orchestrator.core.reports import PlanReport
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Cluster, Task
 from orchestrator.core.trial import Trial
@@ -38,29 +39,15 @@ def plan_sweep(
     observer.begin(list(by_id.values()), 0)
     trials = {}
     scheduler: Scheduler[Trial] = Scheduler(planner, observer.task_event)
-    for trial in scheduler.run(_estimate(point, gpu, machine) for point in by_id.values()):
-        if trial.metrics and target.tflops:
-            _predict(trial, by_id[trial.id].spec, target.tflops, target.link_gb_per_s)
+    for trial in scheduler.run(_estimate(one, target, gpu, machine) for one in by_id.values()):
         trials[trial.id] = Trial(**redact(trial.to_dict()))
         observer.trial_finished(trials[trial.id])
     return [trials[id_] for id_ in by_id]
 
 
-def _predict(trial: Trial, spec: Spec, tflops: float, link_gb_per_s: float | None) -> None:
-    sent = sent_bytes(trial.metrics["collectives"])
-    if sent and not link_gb_per_s:
-        trial.notes.append(
-            "no prediction: its ranks communicate, and plan.link_gb_per_s is not set"
-        )
-        return
-    computing = trial.metrics["executed_flops_per_step"] / spec.world_size / (tflops * 1e12)
-    with_bubble = (spec.accumulation + spec.degree("pipeline") - 1) / spec.accumulation
-    sending = sent / (link_gb_per_s * 1e9) if link_gb_per_s else 0.0
-    trial.metrics["predicted_step_time_s"] = computing * with_bubble + sending
-    trial.notes.append("the step time is a prediction from stated rates, with no overlap assumed")
-
-
-def _estimate(point: Point, gpu: gpus.Gpu | None, machine: dict[str, Any]) -> Script[Trial]:
+def _estimate(
+    point: Point, target: Target, gpu: gpus.Gpu | None, machine: dict[str, Any]
+) -> Script[Trial]:
     spec = point.spec
     trial = Trial(spec.id, "ok", config=asdict(spec), choices=point.choices)
     if reason := spec.illegal():
@@ -72,29 +59,54 @@ def _estimate(point: Point, gpu: gpus.Gpu | None, machine: dict[str, Any]) -> Sc
     outcome = yield Request(Task("plan", alike), keep=True)
     if failure := outcome.failure:
         return replace(trial, status=failure.status, error=failure.message)
-    trial.metrics, trial.notes = ({**outcome.reports[0]["metrics"]}, [*outcome.reports[0]["notes"]])
+    report: PlanReport = outcome.reports[0]
+    notes = list(report["notes"])
     if spec.capture_mode is not EAGER:
-        trial.notes.append("memory is that of the eager step; a captured one may differ")
-    needs = trial.metrics["peak_memory_bytes"]
+        notes.append("memory is that of the eager step; a captured one may differ")
+    fits, error = _fits(spec, report["metrics"]["peak_memory_bytes"], gpu, machine, notes)
+    metrics = report["metrics"] | {"fits": fits} | _predicted(spec, report, target, notes)
+    return replace(
+        trial, status="oom" if error else "ok", error=error, metrics=metrics, notes=notes
+    )
+
+
+def _fits(
+    spec: Spec, needs: int, gpu: gpus.Gpu | None, machine: dict[str, Any], notes: list[str]
+) -> tuple[bool | None, str | None]:
+    """Whether it does, and the row's error."""
     if spec.max_memory and needs > spec.max_memory:
-        trial.status, trial.metrics["fits"] = "oom", False
         limit = units.size(spec.max_memory)
-        trial.error = f"a rank needs about {units.size(needs)}, over max_memory={limit}"
-    elif not spec.on_gpus:
+        return False, f"a rank needs about {units.size(needs)}, over max_memory={limit}"
+    if not spec.on_gpus:
         # Only a note: the plan may well be for another machine.
-        trial.metrics["fits"] = needs <= machine["memory_bytes"]
-        if not trial.metrics["fits"]:
-            has = units.size(machine["memory_bytes"])
-            trial.notes.append(f"will not fit in this machine's {has}; plan.gpu=... names a GPU")
-    elif gpu is None:
-        trial.metrics["fits"] = None
-        trial.notes.append("not checked against a GPU's memory; plan.gpu=... names one")
-    else:
-        trial.metrics["fits"] = needs <= gpus.capacity_bytes(gpu)
-        if not trial.metrics["fits"]:
-            trial.status = "oom"
-            trial.error = (
-                f"will not fit: a rank needs about {units.size(needs)}, and "
-                f"{gpu.device_names[0]} has {units.size(gpus.capacity_bytes(gpu))} to give"
+        if needs > (has := machine["memory_bytes"]):
+            notes.append(
+                f"will not fit in this machine's {units.size(has)}; plan.gpu=... names a GPU"
             )
-    return trial
+        return needs <= has, None
+    if gpu is None:
+        notes.append("not checked against a GPU's memory; plan.gpu=... names one")
+        return None, None
+    if needs <= (has := gpus.capacity_bytes(gpu)):
+        return True, None
+    return False, (
+        f"will not fit: a rank needs about {units.size(needs)}, and "
+        f"{gpu.device_names[0]} has {units.size(has)} to give"
+    )
+
+
+def _predicted(
+    spec: Spec, report: PlanReport, target: Target, notes: list[str]
+) -> dict[str, float]:
+    if not target.tflops:
+        return {}
+    metrics, link = report["metrics"], target.link_gb_per_s
+    sent = sent_bytes(metrics["collectives"])
+    if sent and not link:
+        notes.append("no prediction: its ranks communicate, and plan.link_gb_per_s is not set")
+        return {}
+    computing = metrics["executed_flops_per_step"] / spec.world_size / (target.tflops * 1e12)
+    with_bubble = (spec.accumulation + spec.degree("pipeline") - 1) / spec.accumulation
+    sending = sent / (link * 1e9) if link else 0.0
+    notes.append("the step time is a prediction from stated rates, with no overlap assumed")
+    return {"predicted_step_time_s": computing * with_bubble + sending}

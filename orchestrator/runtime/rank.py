@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch._dynamo  # loaded before the fork: the first optimizer would import it
 
+from orchestrator.core.reports import Report
 from orchestrator.core.task import Launch, Task
 from orchestrator.host import fingerprints
 from orchestrator.runtime.backend import distributed, failures, heap, inductor
@@ -28,21 +29,26 @@ def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
     started = time.perf_counter()
     task, folder = launch.task, Path(launch.folder)
     named = fingerprints.named_by(task.spec, folder)
+    sent: dict[str, Any]
     try:
         _settle_in(launch)
-        if task.kind == "plan":
-            report = plan(task.subject or task.spec)
-        elif task.spec.kind == "command":
-            report = run_command(task.spec, rendezvous)
-        else:
-            report = _in_gang(task, rendezvous, started)
+        sent = {"report": _perform(task, rendezvous, started), "failure": None}
     except BaseException as error:
         traceback.print_exc()
-        report = {"failure": asdict(failures.explain(error, int(launch.env["RANK"])))}
-    return report | {"sources": fingerprints.used_by(task.spec, folder, named)}
+        sent = {"report": None, "failure": asdict(failures.explain(error, int(launch.env["RANK"])))}
+    return sent | {"sources": fingerprints.used_by(task.spec, folder, named)}
 
 
-def _in_gang(task: Task, rendezvous: int | None, started: float) -> dict[str, Any]:
+def _perform(task: Task, rendezvous: int | None, started: float) -> Report:
+    if task.kind == "plan":
+        return plan(task.subject or task.spec)
+    if task.spec.kind == "command":
+        return run_command(task.spec, rendezvous)
+    return _in_gang(task, rendezvous, started)
+
+
+def _in_gang(task: Task, rendezvous: int | None, started: float) -> Report:
+    report: Report
     with pacer() if wants_pace(task) else contextlib.nullcontext() as pace:
         device = distributed.join(task.spec, rendezvous)
         if task.spec.kind == "collectives":

@@ -1,21 +1,25 @@
 """Intervals, ties and finals, by seeded simulation."""
 
+import copy
 import math
 import random
 from statistics import fmean
 
 import pytest
+from helpers import measured
 from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
 from benchmarks.harness.replay import Replay, grid_of, run_campaign
+from orchestrator import Results
 from orchestrator.core import stats
-from orchestrator.core.spec import Spec
-from orchestrator.core.task import Outcome
-from orchestrator.core.trial import Trial
+from orchestrator.core.reports import CommandReport
+from orchestrator.core.spec import Point, Spec
+from orchestrator.core.study import Study
+from orchestrator.core.task import Failure, Outcome
 from orchestrator.driver.search.grid import run_sweep
-from orchestrator.driver.trial import timing
+from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
 
 TRIES = 3000
 
@@ -142,6 +146,40 @@ def test_a_quick_look_and_a_finished_sweep_run_nothing_again(tmp_path):
     ],
 )
 def test_noisy_and_warming_runs_are_flagged(steps_by_run, word):
-    spec, trial = Spec(workload={"_target_": "orchestrator.core.program.Program"}), Trial("a", "ok")
-    timing.add(trial, spec, [Outcome({0: {"step_times_s": steps}}) for steps in steps_by_run])
+    trial = aggregate(PROGRAM, Evidence(timed=list(map(timed_run, steps_by_run))))
     assert [note.partition(":")[0] for note in trial.notes] == ([word] if word else [])
+
+
+def test_a_row_is_a_pure_function_of_its_runs_and_a_failed_one_has_no_speed():
+    evidence = Evidence(timed=[timed_run([0.5, 1.5]), timed_run([1.0])])
+    untouched = copy.deepcopy(evidence)
+    trial = aggregate(PROGRAM, evidence)
+    assert (trial, evidence) == (aggregate(PROGRAM, evidence), untouched)
+    assert trial.metrics["samples_per_s"] == 8
+    failed = remeasured(trial, PROGRAM.spec, Evidence(failure=Failure("lost", "gone")))
+    assert (failed.status, failed.runs, failed.metrics) == ("lost", [], {"samples_per_step": 8})
+    assert trial == aggregate(PROGRAM, evidence)
+
+
+def test_a_reported_metric_is_not_taken_for_a_speed_by_its_spelling():
+    trials = [measured(id_, 1.0, 1.3, 0.8) for id_ in "ab"]
+    for trial, reward in zip(trials, (8.5, 10), strict=True):
+        trial.metrics["reported"] = {"reward_per_step": reward}
+    results = Results(trials, study=Study(objectives=["max:reward_per_step"]))
+    assert (results.best.id, results.ties) == ("b", [])
+
+
+PROGRAM = Point(Spec(workload={"_target_": "orchestrator.core.program.Program"}), {})
+
+
+def timed_run(steps):
+    report = CommandReport(
+        step_times_s=steps,
+        losses=[],
+        metrics={},
+        reported={},
+        environment={},
+        notes=[],
+        silence=None,
+    )
+    return Outcome({0: report})

@@ -55,16 +55,16 @@ def _ended(processes: list[RankProcess], seconds: float) -> list[RankProcess]:
 
 
 def _collect(process: RankProcess, outcome: Outcome, oom_kills: int) -> Failure | None:
-    code, report = process.exit_code(), process.report()
-    if report is None:
+    code, sent = process.exit_code(), process.report()
+    if sent is None:
         oom_killed = blame.oom_kills() > oom_kills
         return blame.death(
             process.rank, code, process.stack(), process.log(), oom_killed=oom_killed
         )
-    outcome.sources = fingerprints.merged(outcome.sources, report.pop("sources"))
-    if "failure" in report:
-        return Failure(**report["failure"])
-    outcome.reports[process.rank] = report
+    outcome.sources = fingerprints.merged(outcome.sources, sent["sources"])
+    if sent["failure"]:
+        return Failure(**sent["failure"])
+    outcome.reports[process.rank] = sent["report"]
     return None
 
 

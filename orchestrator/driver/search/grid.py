@@ -9,7 +9,7 @@ from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Request, Script
 from orchestrator.driver.search.remeasure import remeasure_leaders
-from orchestrator.driver.trial import timing
+from orchestrator.driver.trial import aggregate, timing
 from orchestrator.driver.trial.lifecycle import eager_twin, run_trial
 
 # Trials whose repeats take turns. Stopping a sweep loses the runs of at most about this many.
@@ -28,26 +28,21 @@ def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
         if twin and trial.status == "ok":
             if (eager := campaign.trials.get(twin.id)) is None:
                 # All its runs if the sweep makes them anyway; else one is enough.
-                yield from _payback(trial, twin, twin.measure.repeats if twin.id in to_run else 1)
+                repeats = twin.measure.repeats if twin.id in to_run else 1
+                trial = yield from _with_payback(trial, twin, repeats)
             elif not eager.runs:
-                _no_payback(trial, eager.status)
+                trial = aggregate.without_payback(trial, eager.status)
         campaign.record(point.spec, trial)
 
     campaign.run(map(script, to_run.values()), _COHORT)
     remeasure_leaders(campaign)
 
 
-def _payback(trial: Trial, twin: Spec, repeats: int) -> Script[None]:
+def _with_payback(trial: Trial, twin: Spec, repeats: int) -> Script[Trial]:
     times = []
     for repeat in range(repeats):
         outcome = yield Request(Task("measure", twin, repeat), keep=True)
         if outcome.failure:
-            _no_payback(trial, outcome.failure.status)
-            return
-        times.append(timing.run_of(outcome)["step_time_s"])
-    timing.add_payback(trial, median(times))
-
-
-def _no_payback(trial: Trial, status: str) -> None:
-    trial.metrics["payback_steps"] = None
-    trial.notes.append(f"no payback figure: the eager run ended as {status}")
+            return aggregate.without_payback(trial, outcome.failure.status)
+        times.append(timing.run_of(twin, outcome)["step_time_s"])
+    return aggregate.with_payback(trial, median(times))

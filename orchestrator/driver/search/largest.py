@@ -10,6 +10,7 @@ from orchestrator.core.spec import Point, settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Script
+from orchestrator.driver.trial.aggregate import as_largest
 from orchestrator.driver.trial.lifecycle import run_trial
 
 
@@ -67,9 +68,7 @@ class Largest:
         beyond = f"{too_large} does not" if too_large else "largest.most ended the search"
         note = f"{self.key}={fits} is the largest that fits; {beyond}"
         if trial.status == "ok" and note not in trial.notes:
-            trial.notes.append(note)
-            trial.metrics["largest_that_fits"] = fits
-            campaign.record(point.spec, trial, announce=False)
+            campaign.record(point.spec, as_largest(trial, fits, note), announce=False)
 
 
 def _measure(campaign: Campaign, point: Point, briefly: bool) -> Script[Trial]:

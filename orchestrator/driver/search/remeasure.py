@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from orchestrator.core import units
 from orchestrator.core.results import Ranked
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
@@ -30,11 +31,12 @@ def remeasure_leaders(
         }
         if not due:
             return
-        campaign.observer.say(f"Measuring {len(due)} finalist{'s' * (len(due) > 1)} again, alone")
+        campaign.observer.say(f"Measuring {units.several(len(due), 'finalist')} again, alone")
         finalists = [(campaign.specs[id_], trial) for id_, trial in due.items()]
         factors = _tie_break(ranked) if break_ties else {}
         runs = {t.id: spec.measure.repeats * factors.get(t.id, 1) for spec, t in finalists}
-        campaign.run([measure_again(finalists, runs)])
+        (again,) = campaign.run([measure_again(finalists, runs)])
+        campaign.trials |= {trial.id: trial for trial in again}
         _record_again(campaign, due)
         also = ()
 

@@ -1,6 +1,7 @@
 """Changes of method that outdate stored rows. Each row says how many it was measured with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.core.options import COMPILE
@@ -28,9 +29,10 @@ CORRECTIONS = (
 )
 
 
-def stamp(trial: Trial) -> None:
-    if trial.environment:  # else nothing ran
-        trial.environment["corrections"] = len(CORRECTIONS)
+def stamped(trial: Trial) -> Trial:
+    if not trial.environment:  # nothing ran
+        return trial
+    return replace(trial, environment=trial.environment | {"corrections": len(CORRECTIONS)})
 
 
 def why_outdated(trial: Trial, spec: Spec) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.core import units
 from orchestrator.core.options import DEVICES, FUSED
+from orchestrator.core.reports import Profile
 from orchestrator.core.spec import Spec
 
 _WAITING_SHARE = 0.35
@@ -16,19 +17,16 @@ _MOST_OPERATORS = 15
 _WAITS = ("data", "communication")
 
 
-def summarise(
-    spec: Spec, profiles: list[dict[str, Any]], metrics: dict[str, Any]
-) -> dict[str, Any]:
+def summarise(spec: Spec, profiles: list[Profile], metrics: dict[str, Any]) -> dict[str, Any]:
     """`profiles` are by rank. Operators and modules are those of the rank that works longest."""
-    for profile in profiles:
-        steps = profile["steps"]
-        profile["phases"] = {name: median(s.get(name, 0.0) for s in steps) for name in steps[-1]}
-    working = [_working(profile["phases"]) for profile in profiles]
-    slowest = profiles[working.index(max(working))]
+    phases = [_median_phases(profile["steps"]) for profile in profiles]
+    working = list(map(_working, phases))
+    longest = working.index(max(working))
+    slowest = profiles[longest]
     ridge = metrics["peak_flops"] / metrics["peak_bandwidth"]
     operators = [_on_roofline(operator, metrics, spec) for operator in slowest["operators"]]
     shares = _shares(spec, operators, max(working), ridge)
-    bound, evidence = _bound(spec, slowest, shares, metrics)
+    bound, evidence = _bound(slowest, phases[longest], shares, metrics)
     # Late in every step, so that one hiccup does not count.
     stragglers = [
         rank
@@ -39,14 +37,19 @@ def summarise(
     return {
         "bound": bound,
         "diagnosis": f"{bound}-bound: {evidence}. Try {_advice(bound, spec)}.{late}",
-        "phases_s": slowest["phases"],
-        "rank_phases_s": [profile["phases"] for profile in profiles],
+        "phases_s": phases[longest],
+        "rank_phases_s": phases,
         "stragglers": stragglers,
         "batch_s": slowest["batch_s"],
         "launches_per_step": slowest["launches_per_step"],
         "operators": operators[:_MOST_OPERATORS],
         "modules": slowest["modules"],
+        "traces": [profile["trace"] for profile in profiles],
     }
+
+
+def _median_phases(steps: list[dict[str, float]]) -> dict[str, float]:
+    return {name: median(step.get(name, 0.0) for step in steps) for name in steps[-1]}
 
 
 def _working(phases: dict[str, float]) -> float:
@@ -86,9 +89,9 @@ def _shares(
 
 
 def _bound(
-    spec: Spec, profile: dict[str, Any], shares: dict[str, float], metrics: dict[str, Any]
+    profile: Profile, phases: dict[str, float], shares: dict[str, float], metrics: dict[str, Any]
 ) -> tuple[str, str]:
-    phases, step = profile["phases"], sum(profile["phases"].values())
+    step = sum(phases.values())
     # A loader's workers fill their queue between the passes, so the timed wait is the true one.
     waiting = max(phases["data"] / step, metrics["input_wait_s"] / metrics["step_time_s"])
     if waiting >= _WAITING_SHARE:

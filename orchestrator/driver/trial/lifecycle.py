@@ -1,15 +1,17 @@
 """The life of one trial: measure it, verify it, repeat it."""
 
-from collections.abc import Callable, Generator
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 from orchestrator.core import units
 from orchestrator.core.options import EAGER
+from orchestrator.core.reports import VerifyReport
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome, Task
 from orchestrator.core.trial import Trial
 from orchestrator.driver.scheduler import Request, Script
-from orchestrator.driver.trial import summary, timing, verify
+from orchestrator.driver.trial import verify
+from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
 from orchestrator.host import fingerprints
 
 
@@ -22,37 +24,26 @@ def run_trial(
     point: Point, *, shared: bool = False, enough: Callable[[Trial], bool] = lambda trial: False
 ) -> Script[Trial]:
     """`shared` runs are wanted by other trials too. `enough` may end it after one run."""
-    spec = point.spec
-    trial = Trial(
-        spec.id, "ok", config=asdict(spec), choices=point.choices, position=point.position
-    )
+    evidence = Evidence()
     try:
-        if reason := spec.illegal():
-            raise _Stopped(Failure("invalid", reason))
-        yield from _run_trial(spec, trial, shared, enough)
+        yield from _gather(point, evidence, shared, enough)
     except _Stopped as stop:
-        trial.status, trial.error = stop.failure.status, stop.failure.message
-        timing.forget(trial)
-    return trial
+        evidence.failure = stop.failure
+    return aggregate(point, evidence)
 
 
-def measure_again(finalists: list[tuple[Spec, Trial]], runs: dict[str, int]) -> Script[None]:
-    """One run at a time, taking turns. The runs that chose a finalist do not count for it."""
-    fresh: dict[str, list[Outcome]] = {trial.id: [] for _, trial in finalists}
+def measure_again(finalists: list[tuple[Spec, Trial]], runs: dict[str, int]) -> Script[list[Trial]]:
+    """One run at a time, taking turns."""
+    fresh = {trial.id: Evidence(sources=trial.sources) for _, trial in finalists}
     for round_ in range(max(runs.values())):
         for spec, trial in finalists[:: -1 if round_ % 2 else 1]:
-            if trial.id in fresh and round_ < runs[trial.id]:
-                task = Task("measure", spec, spec.measure.repeats + round_)
+            evidence = fresh[trial.id]
+            if evidence.failure is None and round_ < runs[trial.id]:
                 try:
-                    fresh[trial.id].append((yield from _run(Request(task), trial)))
+                    yield from _time(spec, spec.measure.repeats + round_, evidence)
                 except _Stopped as stop:
-                    trial.status, trial.error = stop.failure.status, stop.failure.message
-                    timing.forget(trial)
-                    del fresh[trial.id]
-    for spec, trial in finalists:
-        if trial.id in fresh:
-            trial.earlier_runs, trial.stage = trial.runs, "final"
-            timing.add(trial, spec, fresh[trial.id])
+                    evidence.failure = stop.failure
+    return [remeasured(trial, spec, fresh[trial.id]) for spec, trial in finalists]
 
 
 def eager_twin(spec: Spec) -> Spec | None:
@@ -60,26 +51,33 @@ def eager_twin(spec: Spec) -> Spec | None:
     return None if spec.capture_mode is EAGER else spec.captured_as(EAGER)
 
 
-def _run_trial(
-    spec: Spec, trial: Trial, shared: bool, enough: Callable[[Trial], bool]
+def _gather(
+    point: Point, evidence: Evidence, shared: bool, enough: Callable[[Trial], bool]
 ) -> Script[None]:
-    outcomes = [(yield from _run(Request(Task("measure", spec), shared), trial))]
-    summary.describe(trial, spec, outcomes[0])
-    _check_memory(spec, trial)
-    timing.add(trial, spec, outcomes)
+    spec = point.spec
+    if reason := spec.illegal():
+        raise _Stopped(Failure("invalid", reason))
+    yield from _time(spec, 0, evidence, shared=shared)
+    so_far = aggregate(point, evidence)
+    _check_memory(spec, so_far)
     to_verify = spec.verify and spec.kind == "model" and not verify.is_reference(spec)
-    if (to_verify or spec.measure.repeats > 1) and enough(trial):
-        trial.stage = "cut"
-        trial.notes.append("cut short after one run, and not verified")
-    else:
-        if to_verify:
-            yield from _verify(spec, trial)
-        for repeat in range(1, spec.measure.repeats):
-            task = Task("measure", spec, repeat)
-            outcomes.append((yield from _run(Request(task, shared), trial)))
-        timing.add(trial, spec, outcomes)
-    if spec.profile and spec.kind == "model":
-        summary.add_profile(trial, spec, outcomes[0])
+    if (to_verify or spec.measure.repeats > 1) and enough(so_far):
+        evidence.cut = True
+        return
+    if to_verify:
+        evidence.verdict = verdict = yield from _verify(spec, evidence)
+        if verdict.verified is False:
+            raise _Stopped(Failure("mismatch", str(verdict.reason)))
+    for repeat in range(1, spec.measure.repeats):
+        yield from _time(spec, repeat, evidence, shared=shared)
+
+
+def _time(spec: Spec, repeat: int, evidence: Evidence, *, shared: bool = False) -> Script[None]:
+    outcome = yield from _run(Request(Task("measure", spec, repeat), shared), evidence)
+    # Any rank of a program may be the one that prints its steps.
+    if spec.kind == "command" and all(report["silence"] for report in outcome.by_rank):
+        raise _Stopped(Failure("error", outcome.reports[0]["silence"]))
+    evidence.timed.append(outcome)
 
 
 def _check_memory(spec: Spec, trial: Trial) -> None:
@@ -90,51 +88,36 @@ def _check_memory(spec: Spec, trial: Trial) -> None:
         raise _Stopped(Failure("oom", f"a rank holds {held}, over max_memory={limit}"))
 
 
-def _verify(spec: Spec, trial: Trial) -> Script[None]:
+def _verify(spec: Spec, evidence: Evidence) -> Script[verify.Verdict]:
     plain = Task("reference", verify.reference_of(spec), derandomize=True)
     reference = yield Request(plain, keep=True)
     if failure := reference.failure:
         cause = failure.message.splitlines()[0]
-        verdict = verify.Verdict(None, f"the reference run ended as {failure.status}: {cause}")
-    else:
-        _check_sources(trial, reference)
-        expected = reference.reports[0]
-        task = Task("probe", spec, derandomize=expected["dropout"] or expected["random"])
-        probes = list((yield from _run(Request(task), trial)).reports.values())
-        verdict = verify.judge(spec, probes, expected)
-        if not verdict.verified:
-            noise = yield Request(
-                replace(plain, kind="noise", jitter=verify.rounding_of(spec).name), keep=True
-            )
-            verdict = verify.judge(spec, probes, expected, noise.reports.get(0))
-    trial.verified = verdict.verified
-    trial.verification = {"errors": verdict.errors, "reason": verdict.reason}
-    if verdict.verified is False:
-        raise _Stopped(Failure("mismatch", str(verdict.reason)))
-    if verdict.verified is None:
-        trial.notes.append(f"unverified: {verdict.reason}")
+        return verify.Verdict(None, f"the reference run ended as {failure.status}: {cause}")
+    _check_sources(evidence, reference)
+    expected: VerifyReport = reference.reports[0]
+    task = Task("probe", spec, derandomize=expected["dropout"] or expected["random"])
+    probes = (yield from _run(Request(task), evidence)).by_rank
+    if (verdict := verify.judge(spec, probes, expected)).verified:
+        return verdict
+    jittered = replace(plain, kind="noise", jitter=verify.rounding_of(spec).name)
+    noise = yield Request(jittered, keep=True)
+    return verify.judge(spec, probes, expected, noise.reports.get(0))
 
 
-def _run(request: Request, trial: Trial) -> Generator[Request, Outcome, Outcome]:
+def _run(request: Request, evidence: Evidence) -> Script[Outcome]:
     outcome = yield request
-    if outcome.machines:
-        trial.environment.setdefault("machines", outcome.machines)
-    if outcome.retries:
-        trial.notes.append(f"a run was retried {outcome.retries}x after losing a node or its agent")
-    _check_sources(trial, outcome)
+    evidence.outcomes.append(outcome)
+    _check_sources(evidence, outcome)
     if outcome.failure:
         raise _Stopped(outcome.failure)
-    # Any rank of a program may be the one that prints its steps.
-    reports = outcome.reports
-    if all("silence" in report for report in reports.values()):
-        raise _Stopped(Failure("error", reports[0]["silence"]))
     return outcome
 
 
-def _check_sources(trial: Trial, outcome: Outcome) -> None:
-    trial.sources = fingerprints.merged(trial.sources, outcome.sources)
+def _check_sources(evidence: Evidence, outcome: Outcome) -> None:
+    evidence.sources = fingerprints.merged(evidence.sources, outcome.sources)
     for name, mark in outcome.sources.items():
-        if name.endswith(".py") and trial.sources[name] != mark:
+        if name.endswith(".py") and evidence.sources[name] != mark:
             raise _Stopped(
                 Failure("error", f"{name} was edited while this trial ran; run it again")
             )

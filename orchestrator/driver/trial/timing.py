@@ -1,13 +1,13 @@
 """A trial's speed, from its runs. docs/metrics.md defines each figure."""
 
-import math
 from statistics import fmean, median
 from typing import Any
 
 from orchestrator.core import stats
+from orchestrator.core.metrics import METRICS
+from orchestrator.core.reports import MeasureReport, Pace, TimedReport
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Outcome
-from orchestrator.core.trial import Trial
 
 _NOISY_SPREAD = 1.1
 _WARMING_FACTOR = 1.1
@@ -22,16 +22,33 @@ _WARNINGS = {
 }
 
 
-def add(trial: Trial, spec: Spec, outcomes: list[Outcome]) -> None:
-    """In place of any earlier timing."""
-    trial.runs = runs = [run_of(outcome) for outcome in outcomes]
-    trial.environment["neighbours"] = sorted({id_ for one in outcomes for id_ in one.neighbours})
-    steps_by_run = [
-        list(map(max, *run["rank_step_times_s"], run["rank_step_times_s"][0])) for run in runs
-    ]
-    steps = [seconds for one in steps_by_run for seconds in one]
+Run = dict[str, Any]
+
+
+def run_of(spec: Spec, outcome: Outcome) -> Run:
+    """As a row stores it."""
+    timed: list[TimedReport] = [report for report in outcome.by_rank if report["step_times_s"]]
+    run: Run = {
+        "step_time_s": max(fmean(report["step_times_s"]) for report in timed),
+        "rank_step_times_s": [report["step_times_s"] for report in timed],
+    }
+    if spec.kind != "model":
+        return run
+    reports: list[MeasureReport] = outcome.by_rank
+    run["input_wait_s"] = max(report["input_wait_s"] for report in reports)
+    run["setup_time_s"] = max(report["setup_s"] for report in reports)
+    run["capture_time_s"] = max(report["capture"]["seconds"] for report in reports)
+    if paces := [pace for report in reports if (pace := report["pace"])]:
+        run["pace"] = _slowest(paces)
+    return run
+
+
+def speeds(spec: Spec, outcomes: list[Outcome], known: dict[str, Any]) -> dict[str, Any]:
+    """The timed metrics. `known` are the trial's others."""
+    runs = [run_of(spec, outcome) for outcome in outcomes]
+    steps = [seconds for run in runs for seconds in _steps_of(run)]
     step_time = stats.typical([run["step_time_s"] for run in runs])
-    trial.metrics |= {
+    metrics = {
         "step_time_s": step_time.value,
         "step_time_low_s": step_time.low,
         "step_time_high_s": step_time.high,
@@ -39,58 +56,41 @@ def add(trial: Trial, spec: Spec, outcomes: list[Outcome]) -> None:
     }
     if spec.kind == "collectives":
         for name in ("algorithm", "bus"):
-            trial.metrics[f"{name}_bytes_per_s"] = trial.metrics[f"{name}_bytes"] / step_time.value
+            metrics[f"{name}_bytes_per_s"] = known[f"{name}_bytes"] / step_time.value
     else:
-        trial.metrics |= _rates(spec, step_time.value, trial.metrics)
+        metrics |= _rates(spec, step_time.value, known)
     if spec.kind == "model":
-        trial.metrics["input_wait_s"] = median(run["input_wait_s"] for run in runs)
-        trial.metrics |= _phases(spec, outcomes)
+        metrics["input_wait_s"] = median(run["input_wait_s"] for run in runs)
+        metrics |= _phases(spec, outcomes)
+    return metrics
+
+
+def untimed(metrics: dict[str, Any]) -> dict[str, Any]:
+    """What is not in `METRICS` is a phase of inference that the workload named, and timed."""
+    return {k: value for k, value in metrics.items() if k in METRICS and not METRICS[k].is_timed}
+
+
+def warnings(runs: list[Run], outcomes: list[Outcome], metrics: dict[str, Any]) -> list[str]:
     times = sorted(run["step_time_s"] for run in runs)
     holds = {
         "shared": any(outcome.shared_cores for outcome in outcomes),
         "noisy": times[-1 - len(times) // 5] > _NOISY_SPREAD * times[len(times) // 5],
-        "warming": sum(map(_is_warming, steps_by_run)) > len(runs) / 2,
-        "mfu": (trial.metrics.get("mfu") or 0) > 1,
+        "warming": sum(_is_warming(_steps_of(run)) for run in runs) > len(runs) / 2,
+        "mfu": (metrics.get("mfu") or 0) > 1,
     }
-    trial.notes = [note for note in trial.notes if note not in _WARNINGS.values()]
-    trial.notes += [text for name, text in _WARNINGS.items() if holds[name]]
+    return [text for name, text in _WARNINGS.items() if holds[name]]
 
 
-def forget(trial: Trial) -> None:
-    """A trial that failed has no speed, whatever its first run took."""
-    speeds = ("step_time", "latency", "mfu", "hfu", "cost", "payback", "input_wait")
-    trial.metrics = {
-        name: value
-        for name, value in trial.metrics.items()
-        if not (name.startswith(speeds) or name.endswith(("_per_s", "_per_device")))
-    }
-    trial.runs = []
-    trial.notes = [note for note in trial.notes if note not in _WARNINGS.values()]
+def without_warnings(notes: list[str]) -> list[str]:
+    return [note for note in notes if note not in _WARNINGS.values()]
 
 
-def add_payback(trial: Trial, eager_step_time: float) -> None:
-    """The steps after which capturing has saved the time that it took; None for never."""
-    saved = eager_step_time - trial.metrics["step_time_s"]
-    steps = math.ceil(trial.metrics["capture_time_s"] / saved) if saved > 0 else None
-    trial.metrics["payback_steps"] = steps
+def _steps_of(run: Run) -> list[float]:
+    """Each as long as its slowest rank took."""
+    return [max(ranks) for ranks in zip(*run["rank_step_times_s"], strict=False)]
 
 
-def run_of(outcome: Outcome) -> dict[str, Any]:
-    reports = [report for report in outcome.by_rank if report["step_times_s"]]
-    run = {
-        "step_time_s": max(fmean(report["step_times_s"]) for report in reports),
-        "rank_step_times_s": [report["step_times_s"] for report in reports],
-    }
-    if "capture" in reports[0]:
-        run["input_wait_s"] = max(report["input_wait_s"] for report in reports)
-        run["setup_time_s"] = max(report["setup_s"] for report in reports)
-        run["capture_time_s"] = max(report["capture"]["seconds"] for report in reports)
-    if paces := [report["pace"] for report in reports if report.get("pace")]:
-        run["pace"] = _slowest(paces)
-    return run
-
-
-def _slowest(paces: list[dict[str, Any]]) -> dict[str, Any]:
+def _slowest(paces: list[Pace]) -> Pace:
     """Of the ranks, in each stretch of steps."""
     stretches = [
         {name: round(max(rank[name] for rank in ranks), 9) for name in ranks[0]}

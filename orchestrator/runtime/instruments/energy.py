@@ -6,6 +6,12 @@ from typing import Any
 
 import pynvml
 
+from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.backend.device import device_at, synchronize
+from orchestrator.runtime.backend.trees import fresh
+from orchestrator.runtime.instruments.timing import Timing
+from orchestrator.runtime.trainer import Trainer
+
 # NVML's energy counter moves only every tenth of a second or so.
 WINDOW_SECONDS = 2.0
 
@@ -40,5 +46,20 @@ class Meter:
             return None
 
 
-def steps_in_window(step_time: float) -> int:
-    return math.ceil(WINDOW_SECONDS / step_time)
+def joules_per_sample(trainer: Trainer, timing: Timing) -> float | None:
+    """This rank's share."""
+    if (uuid := device_at(trainer.device).nvml_uuid()) is None:
+        return None
+    meter = Meter(uuid)
+    if others := meter.foreign_processes():
+        timing.notes.append(f"{others} other processes were using the GPU")
+    batches = trainer.feed.take(trainer.steps_taken)
+
+    def repeat_one_step(count: int) -> None:
+        for _ in range(count):
+            trainer.compute(fresh(batches))
+        synchronize(trainer.device)
+
+    steps = distributed.all_min(math.ceil(WINDOW_SECONDS / timing.step_time), trainer.device)
+    joules = meter.joules_per_step(repeat_one_step, steps)
+    return None if joules is None else joules / trainer.spec.samples_per_step

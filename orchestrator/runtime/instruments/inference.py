@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.core.reports import Phase
 from orchestrator.core.task import Failure
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.backend.device import time_calls
@@ -19,7 +20,7 @@ from orchestrator.runtime.trainer import Trainer
 
 
 @torch.no_grad()
-def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, float]]:
+def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, Phase]:
     spec, device, prepare = trainer.spec, trainer.device, trainer.workload.phases
     if spec.mode != "infer" or prepare is None:
         return {}
@@ -28,7 +29,7 @@ def time_inference(trainer: Trainer, notes: list[str]) -> dict[str, dict[str, fl
         return {}
     batch = to_device(sample_batch(trainer.workload, spec.batch_size), device)
     plain = replace(trainer.recipe, master_weights=False)  # the model has been lowered already
-    timed = {}
+    timed: dict[str, Phase] = {}
     for name, (function, tokens) in (
         replace(plain, loss=prepare).forward(plain.model, fresh(batch)).items()
     ):

@@ -50,7 +50,8 @@ class _Costs(Counter):
                 costs[index] += amount
 
 
-def profile_step(trainer: Trainer) -> dict[str, Any]:
+def profile_step(trainer: Trainer) -> tuple[list[dict[str, Any]], int, str]:
+    """Its operators, its number of launches, and its trace."""
     on_gpu = trainer.spec.on_gpus
     costs = _Costs()
     trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
@@ -72,11 +73,7 @@ def profile_step(trainer: Trainer) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         trace = gzip.compress(Path(folder, "trace.json").read_bytes(), compresslevel=3)
-    return {
-        "operators": [asdict(operator) for operator in operators],
-        "launches_per_step": launches,
-        "trace": base64.b64encode(trace).decode(),
-    }
+    return list(map(asdict, operators)), launches, base64.b64encode(trace).decode()
 
 
 def _operators(events: list[Any], costs: dict[str, list[int]], on_gpu: bool) -> list[Operator]:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from itertools import pairwise
 from statistics import fmean
-from typing import Any
 
 from orchestrator.core.options import CPU
+from orchestrator.core.reports import Pace
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.instruments.pacer import Pacer
@@ -32,7 +32,7 @@ def measure_pace(
     timed: range,
     seconds: float,
     pacer: Pacer,
-) -> dict[str, Any] | None:
+) -> Pace | None:
     """`take` takes so many steps and returns their durations. The `timed` ones took `seconds`."""
     # A loader's workers would get ahead during the pacer's turns.
     fits = seconds <= trainer.spec.measure.pace_seconds and not multiprocessing.active_children()

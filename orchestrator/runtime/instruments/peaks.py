@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from orchestrator.core import gpus
 from orchestrator.core.options import Precision
+from orchestrator.core.reports import Peak
 from orchestrator.core.spec import Spec, digest
 from orchestrator.host.machine import cache_folder
 from orchestrator.runtime.backend.device import device_at, is_accelerator, synchronize
@@ -22,11 +23,11 @@ _LARGEST_SIDE = 8192
 _COPIED_BYTES = 2**27
 
 
-def peak_of(spec: Spec, device: torch.device) -> dict[str, Any]:
+def peak_of(spec: Spec, device: torch.device) -> Peak:
     name = device_at(device).name()
     gpu = gpus.by_device_name(name)
     if gpu and (flops := gpu.flops(spec.precision)):
-        peak = {"flops": flops, "bandwidth": gpu.terabytes_per_s * 1e12, "source": "published"}
+        peak = Peak(flops=flops, bandwidth=gpu.terabytes_per_s * 1e12, source="published")
     else:
         peak = _remembered(name, spec.number_format, device)
     if spec.peak_tflops is not None:
@@ -34,7 +35,7 @@ def peak_of(spec: Spec, device: torch.device) -> dict[str, Any]:
     return peak
 
 
-def _remembered(name: str, precision: Precision, device: torch.device) -> dict[str, Any]:
+def _remembered(name: str, precision: Precision, device: torch.device) -> Peak:
     threads = None if is_accelerator(device) else torch.get_num_threads()
     key = digest([name, precision.name, threads, torch.__version__])
     path = cache_folder() / "peaks" / f"{key}.json"
@@ -52,7 +53,7 @@ def _remembered(name: str, precision: Precision, device: torch.device) -> dict[s
 
 
 @torch.no_grad()
-def _measure(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def _measure(dtype: torch.dtype, device: torch.device) -> Peak:
     def rand(*shape: int) -> torch.Tensor:
         return torch.rand(shape, device=device).to(dtype)
 

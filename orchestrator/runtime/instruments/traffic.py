@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from orchestrator.core.collectives import Collectives
 from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
     arguments_by_name,
@@ -10,6 +11,9 @@ from orchestrator.runtime.backend.torch_private import (
     name_of,
     tensors_in,
 )
+from orchestrator.runtime.flops.counter import uncaptured
+from orchestrator.runtime.instruments.timing import Timing
+from orchestrator.runtime.trainer import Trainer
 
 _KINDS = {
     "all_reduce": r"all_?reduce",
@@ -54,3 +58,11 @@ class Traffic(TorchDispatchMode):
         totals["calls"] += 1
         totals["bytes"] += size
         totals["sent_bytes"] += round(size * factor)
+
+
+def collectives(trainer: Trainer, timing: Timing) -> Collectives:
+    if trainer.spec.world_size == 1:
+        return {}
+    with uncaptured(), Traffic() as traffic:
+        trainer.advance()
+    return traffic.by_kind

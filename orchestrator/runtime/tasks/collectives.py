@@ -1,16 +1,15 @@
 """A timed run of workload=collectives. `doctor` makes one too."""
 
-from typing import Any
-
 import torch
 
+from orchestrator.core.reports import TimedReport
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.backend.device import time_calls
 from orchestrator.runtime.model import assembly
 
 
-def measure_collective(spec: Spec, device: torch.device) -> dict[str, Any]:
+def measure_collective(spec: Spec, device: torch.device) -> TimedReport:
     collective = assembly.call_target("workload", spec.workload)
     collective.check()
     time_calls(collective, spec.measure.warmup, device)
@@ -20,5 +19,7 @@ def measure_collective(spec: Spec, device: torch.device) -> dict[str, Any]:
         "step_times_s": time_calls(collective, spec.measure.steps, device),
         "metrics": {"algorithm_bytes": size, "bus_bytes": size * collective.bus_factor},
         "environment": distributed.environment(device),
+        "losses": [],
+        "reported": {},
         "notes": [],
     }

@@ -6,10 +6,10 @@ import re
 import signal
 import subprocess
 from collections import deque
-from typing import Any
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.program import Program
+from orchestrator.core.reports import CommandReport
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Failure, Status
 from orchestrator.runtime.backend import failures
@@ -19,7 +19,7 @@ _LINES_SHOWN = 8
 _LONGEST_LINE = 300
 
 
-def run_command(spec: Spec, rendezvous: int | None) -> dict[str, Any]:
+def run_command(spec: Spec, rendezvous: int | None) -> CommandReport:
     if rendezvous is not None:
         os.close(rendezvous)  # the program listens on that port itself
     program = Program.of(spec)
@@ -57,7 +57,7 @@ def run_command(spec: Spec, rendezvous: int | None) -> dict[str, Any]:
     return report
 
 
-def _report(spec: Spec, program: Program, steps: list[dict[str, float]]) -> dict[str, Any]:
+def _report(spec: Spec, program: Program, steps: list[dict[str, float]]) -> CommandReport:
     timed = steps[spec.measure.warmup :][: spec.measure.steps]
     losses = [step["loss"] for step in steps if "loss" in step]
     for index, loss in enumerate(losses):
@@ -71,7 +71,8 @@ def _report(spec: Spec, program: Program, steps: list[dict[str, float]]) -> dict
         "metrics": {key: reported.pop(key) for key in reported.keys() & {"peak_memory_bytes"}},
         "reported": reported,
         "environment": {"device": spec.device},
-        "notes": [short] * (0 < len(timed) < spec.measure.steps),
+        "notes": [short] if 0 < len(timed) < spec.measure.steps else [],
+        "silence": None,
     }
 
 

@@ -4,11 +4,11 @@ import contextlib
 import math
 import time
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.core.reports import Capture, MeasureReport
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import distributed, inductor
 from orchestrator.runtime.backend.device import device_at, synchronize
@@ -17,7 +17,8 @@ from orchestrator.runtime.capture.graphs.replays import NEW_SHAPES
 from orchestrator.runtime.instruments.inference import time_inference
 from orchestrator.runtime.instruments.pace import measure_pace
 from orchestrator.runtime.instruments.pacer import Pacer
-from orchestrator.runtime.tasks.analysis import analyse
+from orchestrator.runtime.instruments.timing import Timing
+from orchestrator.runtime.tasks.analysis import analyse, read_instruments
 from orchestrator.runtime.trainer import Trainer
 
 FEWEST_LOSSES = 5
@@ -25,9 +26,7 @@ _MOST_TIMING_ATTEMPTS = 4
 _SHAPES_SAMPLED = 256
 
 
-def measure(
-    task: Task, device: torch.device, started: float, pacer: Pacer | None
-) -> dict[str, Any]:
+def measure(task: Task, device: torch.device, started: float, pacer: Pacer | None) -> MeasureReport:
     spec = task.spec
     trainer = Trainer(spec, device)
     trainer.feed  # noqa: B018  # starting a loader's workers is part of the set-up
@@ -45,27 +44,34 @@ def measure(
     if mostly_captured and task.repeat == 0 and trainer.step.records_each_shape:
         _check_shapes_recur(trainer)
     run.steps(FEWEST_LOSSES - trainer.steps_taken)
-    report: dict[str, Any] = {
-        "setup_s": setup_s,
-        "step_times_s": step_times,
-        "input_wait_s": waited / len(step_times),
-        "losses": run.losses(),
-        "capture": {
-            "name": trainer.step.name,
-            "seconds": sum(max(0.0, spent - fmean(step_times)) for spent in run.capturing),
-            "cache": inductor.cache_state() if spec.compiles else None,
-        },
-        "environment": distributed.environment(device),
-    }
-    if task.repeat == 0:
-        report["reported"] = _reported(trainer)
+    timing, is_first = Timing(timed, fmean(step_times), []), task.repeat == 0
+    report = MeasureReport(
+        setup_s=setup_s,
+        step_times_s=step_times,
+        input_wait_s=waited / len(step_times),
+        losses=run.losses(),
+        capture=Capture(
+            name=trainer.step.name,
+            seconds=sum(max(0.0, spent - timing.step_time) for spent in run.capturing),
+            cache=inductor.cache_state() if spec.compiles else None,
+        ),
+        environment=distributed.environment(device),
+        reported=_reported(trainer) if is_first else {},
+        notes=timing.notes,
+        metrics={},
+        pace=None,
+        analysis=None,
+        phases={},
+    )
     if pacer:
         report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, sum(step_times), pacer)
-    if task.repeat == 0:
+    if is_first:
         _check_replays(trainer, timed.start)
-        report |= analyse(trainer, timed, fmean(step_times))
+        timing.notes += trainer.layout.notes + trainer.step.notes()
+        report["metrics"] = read_instruments(trainer, timing)
+        report["analysis"] = analyse(trainer, timing)
     # Last, so that a cache of keys and values is not in the step's memory.
-    report["phases"] = time_inference(trainer, report.get("notes", []))
+    report["phases"] = time_inference(trainer, timing.notes)
     return report
 
 

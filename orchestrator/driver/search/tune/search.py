@@ -71,12 +71,7 @@ class Search:
         }
 
     def _derive(self, space: Space) -> Space:
-        planned: dict[str, Any] = {}
-
-        def plan() -> Script[None]:
-            planned.update((yield from self._screen.plan(self._base)))
-
-        self._campaign.run([plan()])
+        (planned,) = self._campaign.run([self._screen.plan(self._base)])
         shapes, parameters = self._campaign.cluster.shapes, planned.get("parameters", math.inf)
         derived = derive.derive(space, self._base, shapes, parameters)
         for levels in derived.dimensions:

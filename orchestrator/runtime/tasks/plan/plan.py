@@ -13,6 +13,7 @@ import torch.distributed as dist
 from orchestrator.core.collectives import Collectives, busiest
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.options import BF16, EAGER, CaptureMode
+from orchestrator.core.reports import PlanReport
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import failures
 from orchestrator.runtime.backend.isolation import in_a_fork
@@ -37,7 +38,7 @@ from orchestrator.runtime.tasks.plan.fake_memory import Allocations, GpuKernels
 _HOST = torch.device("cpu")
 
 
-def plan(spec: Spec) -> dict[str, Any]:
+def plan(spec: Spec) -> PlanReport:
     # fp16 has bf16's sizes, and a loss scaler that looks at values.
     precision = BF16.name if spec.number_format.scales_loss else spec.precision
     eager = replace(spec.captured_as(EAGER), precision=precision)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.core.options import PRECISIONS
+from orchestrator.core.reports import VerifyReport
 from orchestrator.core.task import Task
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.torch_private import tensors_in
@@ -27,7 +28,7 @@ _FROM_SEEDED_WEIGHTS = 4
 _MOST_OVERFLOWS = 24
 
 
-def probe(task: Task, device: torch.device) -> dict[str, Any]:
+def probe(task: Task, device: torch.device) -> VerifyReport:
     dropout = DropoutOff() if task.derandomize else None
     if dropout and task.spec.compiles:
         inductor.draw_random_numbers_as_eager()
