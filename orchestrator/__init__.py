@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         shard_map,
     )
     from orchestrator.session import load
+    from orchestrator.winner import build_step
 
 __all__ = [
     "ConfigError",
@@ -37,6 +38,7 @@ __all__ = [
     "Workload",
     "all_gather",
     "axis_index",
+    "build_step",
     "capture_step",
     "count_flops",
     "current_mesh",
@@ -74,6 +76,7 @@ _HOMES = {
     ),
     "runtime.instruments.modules": ("profile_model",),
     "session": ("load",),
+    "winner": ("build_step",),
 }
 
 

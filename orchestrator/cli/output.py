@@ -28,7 +28,10 @@ def conclude(results: Ranked, options: argparse.Namespace) -> None:
     if results.study.search and results.best:
         folder = shlex.quote(str(results.output))
         text = f"\nTo run the winner again: orchestrator --config-dir {folder} --config-name best\n"
-        if code := snippet(results.best):
+        # The folder may also hold other commands' rows, and `best.yaml` is this one's winner.
+        local = isinstance(results.output, Path)
+        winner = f"{results.output}/best.yaml" if local else str(results.output)
+        if code := snippet(results.best, winner):
             text += f"In your own loop:\n\n```python\n{code}```\n"
         # With data on standard output, it holds nothing else.
         print(printable(text), end="", file=sys.stdout if options.format == "table" else sys.stderr)

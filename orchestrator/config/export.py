@@ -1,12 +1,18 @@
-"""A trial's config as a file that runs it again."""
+"""A trial's config as a file that runs it again, and reading such a file."""
 
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from orchestrator.config.composer import composer
+from orchestrator.config.expansion import Expansion
 from orchestrator.config.schema import RaySettings
+from orchestrator.config.validate import spec_of, validated
+from orchestrator.core.errors import ConfigError
+from orchestrator.core.spec import Spec
 
 _GROUPS = ("workload", "capture", "parallel", "optimizer", "schedule")
 
@@ -17,6 +23,19 @@ def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
     whole = {"defaults": defaults, **_as_text(config), "ray": asdict(ray)}
     whole["hydra"] = {"sweep": {"dir": "runs/${now:%Y-%m-%d_%H-%M-%S_%f}"}}
     return "# orchestrator --config-dir THIS_FOLDER --config-name best\n" + OmegaConf.to_yaml(whole)
+
+
+def read_standalone(file: Path) -> Spec:
+    """Its workload's own file is not looked for, since the caller has the workload."""
+    if not file.is_file():
+        raise ConfigError(f"{file} does not exist; `tune` writes best.yaml, and a sweep does not")
+    with composer([file.parent], file.stem) as source:
+        expansion = Expansion(source, [])
+        experiment, *others = expansion.experiments
+        if others or experiment.dimensions:
+            raise ConfigError(f"{file} describes a sweep, not one configuration")
+        config, _ = expansion.config(experiment, {})
+        return spec_of(validated(expansion.resolve(config)))
 
 
 def _as_text(value: Any) -> Any:

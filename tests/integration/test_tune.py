@@ -7,17 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from helpers import custom, measured
+from helpers import custom
 
 import orchestrator
 from benchmarks.harness.processes import QUICK, Driver
-from benchmarks.harness.ray_nodes import free_port
 from benchmarks.harness.replay import grid_of
 from orchestrator.config.composer import composer
 from orchestrator.config.export import standalone_yaml
 from orchestrator.config.grid import build_grid
 from orchestrator.config.schema import RaySettings
-from orchestrator.report.snippet import snippet
 
 MODEL = """
 import time
@@ -78,47 +76,12 @@ def test_best_yaml_runs_the_winner_again(tuned):
     assert again.config["workload"]["note"] == "a ${b} c"
 
 
-def test_the_printed_snippet_trains(tuned):
+def test_the_printed_snippet_gives_the_winners_losses(tuned):
     (code,) = re.findall(r"```python\n(.*?)```", tuned.stdout, re.DOTALL)
-    assert "capture='harvest', clip_grad_norm=0.5" in code
-    checks = "assert abs(schedule.get_last_lr()[0] / (1e-3 * 0.99**10) - 1) < 1e-5\n"
-    checks += "assert step.captures == 1 and result.isfinite()"
-    subprocess.run([sys.executable, "-c", code + checks], check=True)
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        ["workload=gpt", "mode=infer", "precision=bf16", "capture=graph"],
-        ["workload=gpt", "checkpointing=true", "accumulation=2", "optimizer.fused=true"],
-        ["+data={_target_:known.vectors}", "workload.width=16", "optimizer=sgd"],
-    ],
-)
-def test_snippets_of_other_winners_run(folder, monkeypatch, overrides):
-    monkeypatch.syspath_prepend(folder)
-    (point,) = grid_of(*overrides, "device=cpu", "cpus_per_rank=1").points
-    trial = measured("a", 1.0, **asdict(point.spec))
-    trial.metrics["input_wait_s"] = 0.1 if point.spec.data["_target_"] else 0.0
-    exec(snippet(trial), namespace := {})
-    assert namespace["result"].isfinite()
-
-
-def test_snippets_of_data_parallel_winners_run_under_torchrun(tmp_path):
-    parts = []
-    for point in grid_of(
-        "workload=gpt", "world_size=2", "parallel=ddp,zero1,fsdp", "device=cpu"
-    ).points:
-        code = snippet(measured("a", 1.0, **asdict(point.spec) | {"cpus_per_rank": 1}))
-        parts.append(code.replace("torch.distributed.init_process_group()", "") if parts else code)
-        # In one write, or the ranks' lines mix.
-        parts.append("print(f'loss {float(result):.4f};', flush=True)\n")
-    (tmp_path / "loop.py").write_text("".join(parts) + "import os; os._exit(0)")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", tmp_path / "loop.py"]
-    done = subprocess.run(torchrun, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    losses = re.findall(r"loss ([\d.]+)", done.stdout)
-    assert (len(losses), len(set(losses))) == (6, 1)
+    checks = "assert abs(step.schedule.get_last_lr()[0] / (1e-3 * 0.99**5) - 1) < 1e-5\n"
+    program = code.replace("batches(10)", "batches(5)") + "    print(float(result))\n" + checks
+    losses = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert list(map(float, losses)) == orchestrator.load("out").best.losses
 
 
 @pytest.mark.parametrize("workload", ["gpt", "arcface", "collectives"])

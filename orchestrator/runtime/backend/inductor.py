@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,20 +28,31 @@ _ON_CPU = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
 
 
 def configure_rank(threads: int) -> None:
-    """Process-wide, so for ranks only and not for `capture_step`."""
     from torch._inductor import config
+
+    use_the_sweeps_cache()
+    allow_a_graph_for_each_block()
+    config.compile_threads = threads
+    # Otherwise Dynamo falls back to eager after a few recompilations, and the row would not say.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+def allow_a_graph_for_each_block() -> None:
+    """Blocks of one class count together towards Dynamo's limit."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+
+
+def use_the_sweeps_cache() -> None:
+    """Unless the user has chosen a folder. It holds for the whole process."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # Importing torch fills this variable with a default under /tmp, which does not last.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
-    config.compile_threads = threads
-    # Otherwise Dynamo falls back to eager in silence after a few recompilations.
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
-    torch._dynamo.config.recompile_limit = 64  # blocks of one class count together
     _remember_instruction_sets()
 
 
+@cache
 def _remember_instruction_sets() -> None:
     """Inductor tries out each vector instruction set in every process: most of a warm start."""
     from torch._inductor.cpu_vec_isa import VecISA

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy
 import torch
@@ -28,6 +30,21 @@ def generators(device: torch.device) -> list[torch.Generator]:
         torch.default_generator,
         torch.get_device_module(device).default_generators[device.index],
     ]
+
+
+@contextmanager
+def preserved(device: torch.device, *, host_too: bool = False) -> Iterator[None]:
+    """Puts torch's generators back afterwards, and with `host_too` Python's and NumPy's."""
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    host = (random.getstate(), numpy.random.get_state()) if host_too else None
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        if host:
+            random.setstate(host[0])
+            numpy.random.set_state(host[1])
 
 
 def has_drawn(generator: torch.Generator) -> bool:

@@ -20,6 +20,8 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
 NORMS = (torch.nn.modules.batchnorm._NormBase, torch.nn.LayerNorm, torch.nn.GroupNorm)
+# How a key ends that is what `get_extra_state` returned.
+EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 # What torch itself notes on an optimizer as it steps.
 OPTIMIZER_FLAGS = ("_opt_called", "_warned_capturable_if_run_uncaptured")
 # Each gives a tensor's hooks by their number, or None.

@@ -12,6 +12,7 @@ from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import PRECISIONS
 from orchestrator.core.rules import Rule, rules_of
 from orchestrator.core.spec import CaptureOptions, Spec
+from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model.blocks import find_blocks, recompute
@@ -64,6 +65,8 @@ def capture_step(
         raise ConfigError("pass the plain model and group=..., not a DistributedDataParallel")
     if master_weights and optimizer is not None and optimizer.state:
         raise ConfigError("with master_weights, load the optimizer's state after capture_step")
+    if spec.compiles:
+        inductor.use_the_sweeps_cache()
     if checkpointing and optimizer is not None:
         recompute(find_blocks(model, None, "checkpointing=True"))
     by_blocks = compile_blocks and spec.compiles and not spec.capture_mode.replays_whole_step

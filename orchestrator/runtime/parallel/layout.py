@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,14 @@ class Region(NamedTuple):
     @property
     def is_split(self) -> bool:
         return self.tensor_dim is not None or self.fsdp_ranks > 1
+
+
+_LAID_OUT: "WeakSet[nn.Module]" = WeakSet()
+
+
+def is_laid_out(model: nn.Module) -> bool:
+    """Whether it has been split, or its blocks wrapped, which cannot be done twice."""
+    return model in _LAID_OUT
 
 
 def intercept_functions(spec: Spec) -> None:
@@ -137,6 +146,9 @@ class Layout:
             fully_shard(module, mesh=self.dims.for_fsdp, ignored_params=scalars)
 
     def finish(self) -> None:
+        spec = self.spec
+        if spec.sharded or spec.checkpointing or spec.master_weights or spec.capture_options.blocks:
+            _LAID_OUT.add(self.model)
         if self.pipeline:  # a stage leaves the root's forward half way, so FSDP cannot take it
             self.pipeline.stage.listen()
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -43,10 +44,20 @@ class ParallelDims:
 
     @cached_property
     def for_fsdp(self) -> DeviceMesh:
-        shard = self._spec.parallel_options.shard or self.data_parallel_size
+        shard = self._shard_size
         if shard == self.data_parallel_size:
             return self.data_parallel
         return self._within({"replicate": self.data_parallel_size // shard, "shard": shard})
+
+    def for_checkpoints(self) -> DeviceMesh:
+        """The axes that split a weight, in the order in which they do it."""
+        ranks = torch.arange(self._spec.world_size).view(-1, self._shard_size, self.sizes["tensor"])
+        names = ("copy", "tensor", "shard")
+        return DeviceMesh(self._device_type, ranks.mT, mesh_dim_names=names)["tensor", "shard"]
+
+    @property
+    def _shard_size(self) -> int:
+        return self._spec.parallel_options.shard or self.data_parallel_size
 
     @property
     def data_parallel_size(self) -> int:
@@ -70,19 +81,28 @@ def set_current_dims(dims: ParallelDims) -> None:
     _trials[:] = [dims]
 
 
+def current_dims() -> ParallelDims:
+    if not _trials:
+        raise OrchestratorError(
+            "current_mesh() is for a workload's code, inside a trial; to use it while the "
+            "workload is built, give build_step the function that builds it"
+        )
+    return _trials[0]
+
+
 @contextmanager
 def unsharded() -> Iterator[None]:
-    """For counting a whole replica's work on one rank."""
-    _trials[0].unsharded = True
+    """For doing a whole replica's work on one rank."""
+    dims = current_dims()
+    before, dims.unsharded = dims.unsharded, True
     try:
         yield
     finally:
-        _trials[0].unsharded = False
+        dims.unsharded = before
 
 
 def current_mesh() -> DeviceMesh:
     """The running trial's mesh, with the axes "pipeline", "data", "context" and "tensor"."""
-    if not _trials:
-        raise OrchestratorError("current_mesh() is for a workload's code, inside a trial")
-    _trials[0].asked_for = True
-    return _trials[0].alone if _trials[0].unsharded else _trials[0].whole
+    dims = current_dims()
+    dims.asked_for = True
+    return dims.alone if dims.unsharded else dims.whole

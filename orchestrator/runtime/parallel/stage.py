@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.runtime.backend.torch_private import is_view
 from orchestrator.runtime.parallel.hidden import change_input, hidden_of
 
@@ -35,7 +35,7 @@ class Stage:
         start, end = (-(-len(units) * edge // count) for edge in (index, index + 1))
         self.own = list(units[start:end])
         self._arrived: Tensor | None = None
-        self._training = True
+        self._training, self._running = True, False
         owners: dict[Tensor, int] = {}
         for number, unit in enumerate(units):
             stage = number * count // len(units)
@@ -50,7 +50,7 @@ class Stage:
         for unit in units[:start]:
             _hollow_out(unit, _pass_through)
         for unit in units[end:]:
-            _hollow_out(unit, _cut)
+            _hollow_out(unit, self._cut)
 
     def listen(self) -> None:
         """Last of all transforms, so that no other hook sees the placeholder."""
@@ -60,17 +60,32 @@ class Stage:
     def forward(self, call: Callable[[], Any], arrived: Tensor | None) -> Any:
         """The activation for the next stage; on the last one, what `call` returns."""
         self._arrived, self._training = arrived, torch.is_grad_enabled()
+        self._running = True
         try:
             # What runs before the first block only provides shapes, masks and the like.
             with torch.set_grad_enabled(self._training and self.is_first):
                 result = call()
         except _Cut as cut:
             return cut.activation
+        finally:
+            self._running = False
         if not self.is_last:
             raise InvalidTrial("parallel.pipeline needs a forward that calls every block in order")
         return result
 
+    def _cut(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._check_running()
+        raise _Cut(hidden_of(args, kwargs))
+
+    def _check_running(self) -> None:
+        if not self._running:
+            raise OrchestratorError(
+                "this model is one stage of a pipeline, so only its step can run it; to evaluate, "
+                "load a checkpoint into a plain model"
+            )
+
     def _take_arrival(self, placeholder: Tensor) -> Tensor:
+        self._check_running()
         arrived, self._arrived = self._arrived, None
         if arrived is None:
             raise InvalidTrial("parallel.pipeline needs a forward that calls each block once")
@@ -82,10 +97,6 @@ class Stage:
 
 def _pass_through(*args: Any, **kwargs: Any) -> Tensor:
     return hidden_of(args, kwargs).clone()
-
-
-def _cut(*args: Any, **kwargs: Any) -> Tensor:
-    raise _Cut(hidden_of(args, kwargs))
 
 
 def _hollow_out(unit: nn.Module, forward: Callable[..., Tensor]) -> None:
