@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,8 +86,6 @@ def _strategy(grid: Grid) -> Callable[[Campaign], None]:
     if grid.is_search:
         if config.largest.key:
             raise ConfigError("largest.key is a search of its own; run it without `tune`")
-        if find_spec("optuna") is None:
-            raise ConfigError("tune needs Optuna: install the extra `tune`")
         from orchestrator.driver.search.tune.search import Search
 
         budget = config.tune.budget, config.tune.seconds

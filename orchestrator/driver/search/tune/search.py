@@ -42,9 +42,7 @@ class Search:
         self._seconds = seconds or math.inf
         self._paced = self._derived and not (budget or seconds)
         self._may_overrun = not seconds
-        self._proposer = Proposer(
-            self._space.dimensions, len(self._study.objectives), self._base.seed, self._admit
-        )
+        self._proposer = Proposer(self._space.dimensions, self._base.seed, self._admit)
         self._points: dict[Place, Point] = {}
         # The place of each configuration that was resumed, run or is running.
         self._places: dict[str, Place] = {}
