@@ -1,6 +1,5 @@
 """Users' config files, as editors save them and as people write them."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from orchestrator.core.errors import ConfigError
 MOST_BYTES = 2**20
 MOST_VALUES = 10_000
 _ENDINGS = (".yaml", ".yml")
-_PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
+_PACKAGE = re.compile(r"(?:^|[\r\n])\s*#\s*@package\s+(\S+)")
 # What word processors and web pages put in place of plain characters.
-_LOOKALIKE = re.compile(r"^[^#\n\"']*?([\u00a0\u200b\u2018\u201c])", re.MULTILINE)
+_LOOKALIKE = re.compile(r"[^#\"']*?([\u00a0\u200b\u2018\u201c])")
 
 
 class UserFiles(ConfigSource):
@@ -73,17 +72,16 @@ def _read(file: Path) -> str:
     if file.stat().st_size > MOST_BYTES:
         raise ConfigError(f"{file} is over the limit of {MOST_BYTES:,} bytes for a config")
     data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text; save it as that") from None
-    if odd := _LOOKALIKE.search(text):
-        line = text.count("\n", 0, odd.start(1)) + 1
-        raise ConfigError(
-            f"{file}, line {line}: U+{ord(odd[1]):04X} looks like a plain space or quote, but is "
-            "not one; retype it, or put the value in plain quotes"
-        )
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{file} is not UTF-8 text ({error.reason}); save it as that") from None
+    for number, line in enumerate(text.splitlines(), 1):
+        if odd := _LOOKALIKE.match(line):
+            raise ConfigError(
+                f"{file}, line {number}: U+{ord(odd[1]):04X} looks like a plain space or quote, "
+                "but is not one; retype it, or put the value in plain quotes"
+            )
     return text
 
 
@@ -108,6 +106,6 @@ def _explain(error: Exception, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return f": {str(error).splitlines()[0]}"
     number = error.problem_mark.line
-    has_tab = "\t" in text.split("\n")[number]
+    has_tab = "\t" in f"{text} ".splitlines()[number]
     problem = "YAML allows no tab here; use spaces" if has_tab else error.problem
     return f", line {number + 1}: {problem}"

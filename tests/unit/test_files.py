@@ -47,6 +47,8 @@ def spec(folder, *overrides):
         (CLEAN.encode("utf-8-sig"), "mine.yaml"),
         (CLEAN.encode("utf-16"), "mine.yaml"),
         (CLEAN.replace("\n", "\r\n"), "mine.yaml"),
+        (CLEAN.replace("\n", "\r"), "mine.yaml"),
+        (f"\ufeff{CLEAN}".encode("utf-16-be"), "mine.yaml"),
         (CLEAN.replace("0.001", "1e-3"), "mine.yaml"),
         (CLEAN.replace("bf16", "BF16"), "mine.yaml"),
         (CLEAN.replace("true", "True"), "mine.yaml"),
@@ -55,7 +57,7 @@ def spec(folder, *overrides):
         (f"# My study\n---\n{CLEAN}", "mine.yaml"),
         (CLEAN, "mine.yml"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_it_gives_the_clean_files_result(tmp_path, content, name):
     clean = spec(save(tmp_path / "clean", CLEAN))
