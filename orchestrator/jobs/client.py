@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
@@ -18,6 +17,7 @@ from ray.job_submission import JobSubmissionClient
 from orchestrator.core.errors import ClusterError
 from orchestrator.host import shipping
 from orchestrator.host.fingerprints import PACKAGE
+from orchestrator.host.patching import updated
 from orchestrator.jobs.inside import SEED_VARIABLE
 
 _SEED = "orchestrator-seed"
@@ -54,7 +54,7 @@ class Jobs:
         for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
             logging.getLogger(name).setLevel(logging.ERROR)
         # Ray would let these override the address that the user gave.
-        with self._one_line(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+        with self._one_line(), updated(os.environ, {"RAY_API_SERVER_ADDRESS": address}):
             self._client = _Patient(address)
 
     def submit(

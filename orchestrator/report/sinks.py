@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import flatten, settings_of
 from orchestrator.core.trial import Trial
+from orchestrator.host.patching import updated
 from orchestrator.host.redaction import redact
 from orchestrator.report import labels
 
@@ -38,9 +39,8 @@ def send(results: Ranked, targets: dict[str, str | None], warn: Callable[[str], 
 
 def _to_mlflow(results: Ranked, uri: str) -> None:
     """An experiment named after the results folder, with one run for each trial."""
-    from unittest import mock  # slow to import, and every command loads this module
 
-    with mock.patch.dict(os.environ, _MLFLOW_DEFAULTS | dict(os.environ)):
+    with updated(os.environ, _MLFLOW_DEFAULTS | dict(os.environ)):
         import mlflow
         from mlflow.entities import Metric, Param
 

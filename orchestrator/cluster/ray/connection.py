@@ -14,10 +14,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
-from unittest import mock
 
 import ray
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, utils, worker
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
@@ -25,6 +24,7 @@ from ray.exceptions import AuthenticationError
 from orchestrator.cluster.ray import janitor
 from orchestrator.core.errors import ClusterError
 from orchestrator.host.fingerprints import PACKAGE
+from orchestrator.host.patching import replaced, updated
 
 _PRIVATE_ENV = {
     # Makes Ray's processes use 127.0.0.1, as on a laptop, and not look for an outward address.
@@ -75,7 +75,7 @@ def _own_token() -> Iterator[None]:
     """Keeps the machine's other users out, with no file left in the home folder."""
     loader = AuthenticationTokenLoader.instance()
     try:
-        with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        with updated(os.environ, {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
             loader.reset_cache()
             yield
     finally:
@@ -99,17 +99,20 @@ def _private(num_cpus: int | None) -> Iterator[None]:
             ray.shutdown(wait_for_processes=True)
 
 
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
 def _start(num_cpus: int | None, folder: str) -> None:
     with (
-        mock.patch.dict(os.environ, _PRIVATE_ENV),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        updated(os.environ, _PRIVATE_ENV),
+        replaced(ray_constants, ENABLE_RAY_CLUSTER=False),
         # This process asks the cloud metadata services whatever the settings say.
-        mock.patch.object(Node, "start_api_server"),
+        replaced(Node, start_api_server=_do_nothing),
         # Nothing to autoscale and no logs to forward: they would only compete with trials.
-        mock.patch.object(Node, "start_monitor"),
-        mock.patch.object(Node, "start_log_monitor"),
+        replaced(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
         # As in a minimal install, the node's agent then loads no metrics and no reporter.
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+        replaced(utils, get_dashboard_dependency_error=ImportError),
     ):
         try:
             ray.init(
@@ -197,7 +200,7 @@ def _logging_to(log: Path) -> Iterator[None]:
 
     logger.addFilter(divert)
     try:
-        with mock.patch("ray._private.worker.print_to_stdstream", divert_message):
+        with replaced(worker, print_to_stdstream=divert_message):
             yield
     finally:
         logger.removeFilter(divert)

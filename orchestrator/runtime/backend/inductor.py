@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
@@ -16,6 +15,7 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.spec import digest
 from orchestrator.host.fingerprints import fingerprint
 from orchestrator.host.machine import cache_folder, cpu_name
+from orchestrator.host.patching import replaced, updated
 from orchestrator.runtime.backend import convolutions, rewrites
 
 _ATEN = torch.ops.aten
@@ -167,7 +167,7 @@ class _Unwrapping:
             seen.append((graph.current_callable, list(map(id, [*arguments, *results])), results))
             return results
 
-        with mock.patch.object(CompiledFxGraph, "__call__", watched):
+        with replaced(CompiledFxGraph, __call__=watched):
             outputs = self._wrapped(*inputs)
         self._call = lambda inputs: self._wrapped(*inputs)
         if len(seen) == 1 and seen[0][1] == list(map(id, [*inputs, *outputs])):
@@ -183,7 +183,7 @@ def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) 
 
     rewrites.hide_grouped_products(graph)
     free, options = rewrites.free_the_layouts(graph), {}
-    with torch.no_grad(), mock.patch.dict(decompositions), mock.patch.dict(lowering.lowerings):
+    with torch.no_grad(), updated(decompositions, {}), updated(lowering.lowerings, {}):
         # On a GPU the launches are replayed from a CUDA graph, so the wrapper's speed is no matter.
         if shapes.device.type == "cpu":
             options = {"config_patches": _ON_CPU}

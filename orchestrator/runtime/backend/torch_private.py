@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch._C._dynamo.guards import dict_version
@@ -12,6 +11,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from orchestrator.host.patching import replaced
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_version", "pytree"]
 
@@ -134,7 +135,7 @@ def fake_tensors() -> Iterator[Any]:
     # `Module.to` swaps fake parameters, which the mode's own weak references forbid.
     with (
         FakeTensorMode(allow_non_fake_inputs=True) as mode,
-        mock.patch("torch.utils.swap_tensors", take_over),
+        replaced(torch.utils, swap_tensors=take_over),
     ):
         yield mode
 
