@@ -3,7 +3,7 @@
 Names load on first use, so importing the package imports neither torch nor Ray.
 """
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+            return resolve_name(f"{__name__}.{module}:{name}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 

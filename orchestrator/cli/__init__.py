@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 
 from orchestrator.core.errors import ConfigError, HeadLost, OrchestratorError, suggest
 from orchestrator.core.units import printable
@@ -29,14 +29,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a terminal may take only ASCII
     try:
         if arguments and arguments[0] in _COMMANDS:
-            module = import_module(f"{__name__}.{_COMMANDS[arguments[0]]}")
-            return getattr(module, arguments[0])(arguments[1:])
+            command = resolve_name(f"{__name__}.{_COMMANDS[arguments[0]]}:{arguments[0]}")
+            return command(arguments[1:])
         if arguments and arguments[0].isalpha():
             raise ConfigError(
                 f"'{arguments[0]}' is neither KEY=VALUE nor a command; "
                 f"{suggest(arguments[0], _COMMANDS)}"
             )
-        return import_module(f"{__name__}.local").sweep(arguments)
+        return resolve_name(f"{__name__}.local:sweep")(arguments)
     except OrchestratorError as error:
         print(f"error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)
         if isinstance(error, HeadLost):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._dynamo  # loaded before the fork: the first optimizer would import it
 
 from orchestrator.core.reports import Report
 from orchestrator.core.task import Launch, Task

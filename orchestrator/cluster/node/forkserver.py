@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
-import importlib
 import json
 import os
 import pickle
@@ -21,6 +20,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import psutil
@@ -33,11 +33,13 @@ _prctl = ctypes.CDLL(None).prctl
 Entry = Callable[[Launch, int | None], dict[str, Any]]
 
 
-def serve(control: socket.socket, entry_module: str, optional_modules: list[str]) -> None:
-    entry = importlib.import_module(entry_module).run
-    for name in optional_modules:
+def serve(control: socket.socket, entry_name: str, preloads: list[str]) -> None:
+    """Each of `preloads` is a module to import, or a function to call."""
+    entry = resolve_name(entry_name)
+    for name in preloads:
         with contextlib.suppress(ImportError):  # the rank that needs it reports this itself
-            importlib.import_module(name)
+            if callable(loaded := resolve_name(name if ":" in name else f"{name}:")):
+                loaded()
     gc.freeze()  # children's collections would otherwise walk, and copy, all of torch
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(b"ready")

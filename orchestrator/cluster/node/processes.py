@@ -44,7 +44,7 @@ class ForkServer:
         command = [sys.executable, "-P", "-m", "orchestrator.cluster.node.forkserver"]
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), "orchestrator.runtime.rank", *preload],
+                [*command, str(theirs.fileno()), "orchestrator.runtime.rank:run", *preload],
                 cwd="/",  # the agent's own folder is Ray's, which may replace it
                 env=inherited | own | env,
                 pass_fds=[theirs.fileno()],

@@ -36,7 +36,7 @@ class Workspace:
     def here(cls, specs: Sequence[Spec], env: dict[str, str]) -> "Workspace":
         preload = []
         if any(spec.compiles for spec in specs):
-            preload.append("torch._inductor.compile_fx")
+            preload.append("orchestrator.runtime.backend.inductor:preload")
         if any(
             spec.workload["_target_"].startswith("orchestrator.workloads.hf.") for spec in specs
         ):

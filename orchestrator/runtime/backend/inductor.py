@@ -27,6 +27,11 @@ _FASTER_IN_ATEN = (
 _ON_CPU = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
 
 
+def preload() -> None:
+    """For the fork server, so that no rank has to wait for it."""
+    import torch._inductor.compile_fx  # noqa: F401
+
+
 def configure_rank(threads: int) -> None:
     from torch._inductor import config
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from orchestrator.runtime.backend.torch_private import (
+    GROUPED_MM,
+    UNSAFE_VIEW,
     OpOverload,
     name_of,
     returns_an_alias,
@@ -16,12 +18,12 @@ from orchestrator.runtime.backend.torch_private import (
 )
 
 _ATEN = torch.ops.aten
-_VIEWS = (_ATEN.view.default, _ATEN._unsafe_view.default)
+_VIEWS = (_ATEN.view.default, UNSAFE_VIEW)
 
 
 @torch.library.custom_op("orchestrator::grouped_mm", mutates_args=[])
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    return _ATEN._grouped_mm(left, right, offsets).contiguous()
+    return GROUPED_MM(left, right, offsets).contiguous()
 
 
 @_grouped_mm.register_fake
@@ -32,7 +34,7 @@ def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 
 def hide_grouped_products(graph: fx.Graph) -> None:
     """Mixtures of experts use them. Torch can run one in any type, but trace it only in bf16."""
-    for node in (node for node in graph.nodes if node.target is _ATEN._grouped_mm.default):
+    for node in (node for node in graph.nodes if node.target is GROUPED_MM):
         if len(node.args) == 3 and node.meta["like"].dtype != torch.bfloat16:
             node.target = torch.ops.orchestrator.grouped_mm.default
 

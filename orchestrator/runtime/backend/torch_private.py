@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 import torch
+import torch._dynamo  # loaded before ranks fork: the first optimizer would import it
 from torch._C._dynamo.guards import dict_version
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -16,6 +17,13 @@ from orchestrator.host.patching import replaced
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_version", "pytree"]
 
+# Functional collectives, which the compiler can trace.
+COLLECTIVES = torch.ops._c10d_functional
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+# ATen's operators with private names.
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 # What every module has, which is no state of the user's.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

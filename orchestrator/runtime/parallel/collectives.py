@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from orchestrator.core.errors import InvalidTrial
-
-# Torch's functional collectives, which the compiler can trace.
-_OPS = torch.ops._c10d_functional
+from orchestrator.runtime.backend.torch_private import (
+    COLLECTIVES,
+)
 
 
 class AxisGroup(NamedTuple):
@@ -33,18 +33,20 @@ def identity(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
 
 
 def all_reduce(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
-    return _OPS.wait_tensor(_OPS.all_reduce(x.contiguous(), "sum", axis.group))
+    return COLLECTIVES.wait_tensor(COLLECTIVES.all_reduce(x.contiguous(), "sum", axis.group))
 
 
 def all_gather(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
-    stacked = _OPS.all_gather_into_tensor(x.contiguous(), axis.size, axis.group)
-    stacked = _OPS.wait_tensor(stacked)
+    stacked = COLLECTIVES.all_gather_into_tensor(x.contiguous(), axis.size, axis.group)
+    stacked = COLLECTIVES.wait_tensor(stacked)
     return stacked if dim == 0 else torch.cat(stacked.chunk(axis.size), dim)
 
 
 def reduce_scatter(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
     stacked = torch.cat(parts(x, axis, dim)).contiguous()
-    return _OPS.wait_tensor(_OPS.reduce_scatter_tensor(stacked, "sum", axis.size, axis.group))
+    return COLLECTIVES.wait_tensor(
+        COLLECTIVES.reduce_scatter_tensor(stacked, "sum", axis.size, axis.group)
+    )
 
 
 def split(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
@@ -81,7 +83,9 @@ def all_to_all(x: Tensor, axis: AxisGroup, *, scatter: int, collect: int) -> Ten
 def _all_to_all(x: Tensor, axis: AxisGroup, scatter: int, collect: int) -> Tensor:
     ones = [1] * axis.size
     outgoing = torch.stack(parts(x, axis, scatter)).contiguous()
-    incoming = _OPS.wait_tensor(_OPS.all_to_all_single(outgoing, ones, ones, axis.group))
+    incoming = COLLECTIVES.wait_tensor(
+        COLLECTIVES.all_to_all_single(outgoing, ones, ones, axis.group)
+    )
     return torch.cat(incoming.unbind(), collect)
 
 

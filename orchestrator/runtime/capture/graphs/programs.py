@@ -14,7 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from orchestrator.runtime.backend import inductor
-from orchestrator.runtime.backend.torch_private import name_of
+from orchestrator.runtime.backend.torch_private import (
+    TO_COPY,
+    name_of,
+)
 from orchestrator.runtime.capture.graphs.in_place import write_gradients_in_place
 
 MOST_COMPILATIONS = 16
@@ -146,7 +149,7 @@ def _copy(
         target = _ARITHMETIC[node.target] if lifted else node.target
         copy = into.create_node(node.op, target, args, kwargs)
         if lifted and not name_of(target).endswith("_"):  # a double would widen a lone number
-            copy = into.call_function(_ATEN._to_copy.default, (copy,), {"dtype": like.dtype})
+            copy = into.call_function(TO_COPY, (copy,), {"dtype": like.dtype})
         copy.meta["like"], copies[node] = like, copy
     return inputs
 

@@ -13,7 +13,11 @@ from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend import inductor
-from orchestrator.runtime.backend.torch_private import ACCUMULATION_HOOKS, hooks_registered
+from orchestrator.runtime.backend.torch_private import (
+    ACCUMULATION_HOOKS,
+    foreach_div_,
+    hooks_registered,
+)
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.graphs.devices import graphs_for
 from orchestrator.runtime.capture.graphs.replays import Replays, Writes
@@ -139,9 +143,7 @@ class GraphStep(_ReplayedStep):
                 if self._hooked:
                     reached -= self._run_hooks(reach)
             if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
-                torch._foreach_div_(
-                    cast(StaticUpdate, update.static).gradients, self.recipe.replicas
-                )
+                foreach_div_(cast(StaticUpdate, update.static).gradients, self.recipe.replicas)
             update.finish_step(self._unreached(reached))
         return mean(losses)
 

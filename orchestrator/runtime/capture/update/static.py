@@ -19,7 +19,13 @@ from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.device import is_accelerator
-from orchestrator.runtime.backend.torch_private import dict_version, mark_as_stepped, tensors_in
+from orchestrator.runtime.backend.torch_private import (
+    dict_version,
+    foreach_add_,
+    foreach_copy_,
+    mark_as_stepped,
+    tensors_in,
+)
 from orchestrator.runtime.capture.flat import Flat, is_large
 from orchestrator.runtime.capture.recording.hazards import Hazard
 from orchestrator.runtime.capture.update.eager import needs_closure
@@ -178,7 +184,7 @@ class StaticUpdate:
             for target, value in zip(targets, values, strict=True):
                 (target.add_ if add else target.copy_)(value)
         elif targets:
-            (torch._foreach_add_ if add else torch._foreach_copy_)(targets, values)
+            (foreach_add_ if add else foreach_copy_)(targets, values)
 
     def take_back_gradients(self) -> list[Tensor]:
         """After hooks, which may have put a new `.grad` in place. Returns those left with none."""
@@ -228,7 +234,7 @@ class StaticUpdate:
         elif step_plainly(self.optimizer, overflowed):
             self._after_plain_step()
         for parameters, masters in self._lowered:
-            torch._foreach_copy_(parameters, masters)
+            foreach_copy_(parameters, masters)
         if self._scale is not None and overflowed is not None:
             self._scale.update(overflowed)
 
