@@ -129,7 +129,9 @@ def _writing(output: str | Path) -> Iterator[results_folder.Writer]:
         objects = ObjectStore(output)
         with objects.local_copy() as folder, results_folder.writing(folder) as writer:
             objects.file(results_folder.MANIFEST, (folder / results_folder.MANIFEST).read_bytes())
-            writer.mirrors += [objects, *[LogMirror()] * inside.was_submitted()]
+            writer.mirrors.append(objects)
+            if inside.was_submitted():
+                writer.mirrors.append(LogMirror())
             yield writer
     elif inside.was_submitted():
         with inside.seeded_folder() as folder, results_folder.writing(folder) as writer:

@@ -28,7 +28,7 @@ def as_table(results: Ranked, *, colour: bool = False) -> str:
     """At its natural width: a narrow terminal may wrap a line, but no number is cut."""
     ranked = ranking(results)
     header, *rows = ("  ".join(row) for row in zip(*map(_padded, ranked.columns), strict=True))
-    lines = [header.rstrip(), "─" * cell_len(header)] * bool(results)
+    lines = [header.rstrip(), "─" * cell_len(header)] if results else []
     for trial, row in zip(results, map(str.rstrip, rows), strict=True):
         style = _BEST if trial is results.best else Style() if trial.status == "ok" else _FAILED
         lines.append(style.render(row) if colour else row)

@@ -82,7 +82,9 @@ def _verdict(best: Trial) -> tuple[str, str]:
 
 def _some(lines: list[str]) -> list[str]:
     more = len(lines) - _MOST_LISTED
-    return lines[:_MOST_LISTED] + [f"and {more:,} more; --format csv has all"] * (more > 0)
+    return (
+        [*lines[:_MOST_LISTED], f"and {more:,} more; --format csv has all"] if more > 0 else lines
+    )
 
 
 @cache

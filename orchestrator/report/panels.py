@@ -70,7 +70,7 @@ def _throughput(named: _Named) -> Iterator[Panel]:
         "marker": {"color": _colours(bars)},
         "error_x": {"array": reach("low"), "arrayminus": reach("high"), "thickness": 1.2},
     }
-    some = f"The first {len(bars)} of {len(named):,}. " * (len(bars) < len(named))
+    some = f"The first {len(bars)} of {len(named):,}. " if len(bars) < len(named) else ""
     layout = _axes(title, "", y=_BY_ROW)
     yield Panel("throughput", "Throughput", f"{some}Whiskers are 95% intervals.", [trace], layout)
 
@@ -92,7 +92,9 @@ def _scaling(found: list[Series]) -> Iterator[Panel]:
         ends = [1, max(trace["x"][-1] for trace in traces)]
         ideal = {"x": ends, "y": ends, "name": "ideal", "mode": "lines"}
         traces.append(ideal | {"line": {"dash": "dot", "color": _GUIDE}})
-        some = f"The first {_MOST_LINES} of {len(found)} series. " * (len(found) > _MOST_LINES)
+        some = (
+            f"The first {_MOST_LINES} of {len(found)} series. " if len(found) > _MOST_LINES else ""
+        )
         caption = f"{some}Against the smallest world size of each."
         layout = _axes("times as many ranks", "speed-up", legend=True)
         yield Panel("scaling", "Scaling", caption, traces, layout)
@@ -165,7 +167,7 @@ def _steps(named: _Named) -> Iterator[Panel]:
         for rank in sorted(slowest)
     ]
     if traces:
-        some = f" The {_MOST_LINES} slowest ranks." * (len(by_rank) > _MOST_LINES)
+        some = f" The {_MOST_LINES} slowest ranks." if len(by_rank) > _MOST_LINES else ""
         layout = _axes("timed step", "ms", y=_FROM_ZERO, legend=len(traces) > 1)
         yield Panel(
             "steps", "Step times per rank", f"{number}, run after run.{some}", traces, layout

@@ -40,7 +40,7 @@ class Progress:
             self.introduce(point)
         self._done, self._of_total = resumed, f"/{len(points)}"
         stored = f", {resumed} already stored" if resumed else ""
-        self.say(f"{len(points)} trial{'s' * (len(points) != 1)}{stored}")
+        self.say(f"{units.several(len(points), 'trial')}{stored}")
 
     def begin_search(self, keys: Sequence[str], resumed: int) -> None:
         self._keys, self._done = keys, resumed

@@ -53,7 +53,7 @@ def ranking(results: Ranked) -> Ranking:
     names = [labels.label(row, keys) for row in settings]
     tied, front = ({trial.id for trial in trials} for trials in (results.ties, results.front))
     places = [
-        f"{number}{'=' * (trial.id in tied)}{'*' * (trial.id in front)}"
+        f"{number}{'=' if trial.id in tied else ''}{'*' if trial.id in front else ''}"
         for number, trial in enumerate(results, 1)
     ]
     columns = [

@@ -33,7 +33,7 @@ def send(results: Ranked, targets: dict[str, str | None], warn: Callable[[str], 
                 sink(results, target)
         except Exception as error:  # each has errors of its own
             cause = (str(error) or type(error).__name__).splitlines()[0]
-            hint = "; install the extra `track`" * isinstance(error, ImportError)
+            hint = "; install the extra `track`" if isinstance(error, ImportError) else ""
             warn(redact(f"warning: track.{name} was not written: {cause}{hint}"))
 
 

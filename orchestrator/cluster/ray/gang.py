@@ -145,7 +145,8 @@ class Gang:
             for ready in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
                 parts.append(self._part(ready, pending.pop(ready)))
                 if failure := parts[-1].failure:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS * failure.secondary)
+                    grace = GRACE_SECONDS if failure.secondary else 0
+                    deadline = min(deadline, time.monotonic() + grace)
         if pending:
             parts += self._abort(pending)
         return Outcome(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from orchestrator.core.spec import Spec
+from orchestrator.core.units import several
 
 _ACCELERATOR, _NODE_ID = "ray.io/accelerator-type", "ray.io/node-id"
 
@@ -99,6 +100,6 @@ def _shortfall(spec: Spec, nodes: list[Node]) -> str:
     return (
         f"needs {' and '.join(f'{count:g} {kind}s' for kind, count in needs.items())}{spread} "
         f"(world_size={spec.world_size}, cpus_per_rank={spec.cpus_per_rank}), but the cluster has "
-        f"{' and '.join(f'{has[kind]:g} {kind}s' for kind in needs)} on {len(nodes)} "
-        f"node{'s' * (len(nodes) != 1)}{labelled}"
+        f"{' and '.join(f'{has[kind]:g} {kind}s' for kind in needs)} on "
+        f"{several(len(nodes), 'node')}{labelled}"
     )

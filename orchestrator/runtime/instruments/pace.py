@@ -37,7 +37,7 @@ def measure_pace(
     # A loader's workers would get ahead during the pacer's turns.
     fits = seconds <= trainer.spec.measure.pace_seconds and not multiprocessing.active_children()
     wanted = min(max(1, round(seconds / _TURN_SECONDS)), len(timed), _MOST_TURNS)
-    if not (count := distributed.all_min(wanted * fits, trainer.device)):
+    if not (count := distributed.all_min(wanted if fits else 0, trainer.device)):
         return None
     turns: list[list[float]] = []
     busy = 0.0

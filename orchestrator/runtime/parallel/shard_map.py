@@ -197,7 +197,7 @@ class _Call:
         if isinstance(rules, Mapping):
             rules = [{"match": pattern, "spec": spec} for pattern, spec in rules.items()]
         elif rules is None or isinstance(rules, P):
-            rules = [{"match": "*", "spec": rules or P()}] * bool(slots)
+            rules = [{"match": "*", "spec": rules or P()}] if slots else []
         specs = match_rules(
             where, rules, ((path, table[k]) for path, table, k in slots), self._sizes
         )
