@@ -50,10 +50,13 @@ CHAIN = {
     "pipeline": case(pipeline=2),
     "context": case(context=2, more={"checkpointing": True}),
     "graph": case(more={"capture": "graph"}),
-    "fsdp_tensor": case("fsdp", 4, tensor=2, more={"capture": "harvest"}),
-    "zero1_pipeline": case("zero1", 4, pipeline=2),
 }
+# Its rows divide evenly over two ranks, but not over four.
+ODD = ("gpt", {"width": 6, "heads": 2})
 PAIRS = {
+    "fsdp_tensor": case("fsdp", 4, ODD, tensor=2, more={"capture": "harvest"}),
+    "zero1_pipeline": case("zero1", 4, ODD, pipeline=2),
+    "odd": case("fsdp", on=ODD),
     "stem_pipeline": case(on=STEM, pipeline=2),
     "stem_tensor": case(on=STEM, tensor=2, rules=GATHERED),
     "dropout": case(on=("gpt", {"dropout": 0.2})),
@@ -65,11 +68,8 @@ OTHERS = {
     "fp16": case(on=model("split.sequential"), pipeline=2, more={"precision": "fp16"}),
 }
 CASES = CHAIN | PAIRS | OTHERS
-RESUMED = [
-    *zip(list(CHAIN)[1:], CHAIN, strict=False),
-    ("fsdp", "fsdp_tensor"),
-    ("ddp", "zero1_pipeline"),
-]
+RESUMED = [*zip(list(CHAIN)[1:], CHAIN, strict=False), ("odd", "fsdp_tensor")]
+RESUMED += [("fsdp_tensor", "zero1_pipeline"), ("zero1_pipeline", "fsdp_tensor")]
 RESUMED += [("stem_tensor", "stem_pipeline"), ("stem_pipeline", "stem_tensor")]
 RESUMED += [("dropout_fsdp", "dropout"), ("fp16", "fp16")]
 
@@ -106,9 +106,7 @@ def found(rows):
     jobs.append(("keep_attention", "stem_context", ""))
     on_four = [job for job in jobs if CASES[job[1]]["world_size"] == 4]
     on_two = [job for job in jobs if job not in on_four]
-    # The four ranks resume from a checkpoint of two, and then the other way round.
-    first = [("start", "graph", "graph")]
-    return torchrun(2, first) | torchrun(4, on_four) | torchrun(2, on_two)
+    return torchrun(4, on_four) | torchrun(2, on_two)
 
 
 def mean_losses(by_rank):
@@ -119,13 +117,15 @@ def mean_losses(by_rank):
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_the_rows_losses(rows, found, name):
     assert rows[name].status == "ok", rows[name].error
-    assert mean_losses(found[f"start {name} {name}"]) == pytest.approx(rows[name].losses, rel=1e-6)
+    assert mean_losses(found[f"start {name} {name}"]) == pytest.approx(
+        rows[name].losses[:5], rel=1e-6
+    )
 
 
 @pytest.mark.parametrize(("name", "saved"), RESUMED)
 def test_training_resumes_in_another_layout(rows, found, name, saved):
     resumed = mean_losses(found[f"resume {name} {saved}"])
-    assert resumed == pytest.approx(rows[saved].losses[own_loop.BEFORE :], rel=1e-5)
+    assert resumed == pytest.approx(rows[saved].losses[own_loop.BEFORE : 5], rel=1e-5)
 
 
 def plain_steps(workload, optimizer, steps):
@@ -144,13 +144,17 @@ def plain_steps(workload, optimizer, steps):
 
 def plain_training(trial):
     torch.manual_seed(0)
-    workload = own_loop.builder_of(trial)() if "hf" in str(trial.choices) else own_loop.stem()
+    workload = (
+        own_loop.stem() if trial.choices["workload"] == "custom" else own_loop.builder_of(trial)()
+    )
     settings = {k: v for k, v in trial.config["optimizer"].items() if k != "_target_"}
     return workload, torch.optim.AdamW(workload.model.train().parameters(), **settings)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("name", [*CHAIN, "stem_pipeline", "stem_tensor"])
+@pytest.mark.parametrize(
+    "name", [*CHAIN, "fsdp_tensor", "zero1_pipeline", "stem_pipeline", "stem_tensor"]
+)
 def test_a_plain_model_and_optimizer_go_on_from_a_checkpoint(rows, found, name):
     expected, optimizer = plain_training(rows[name])
     list(plain_steps(expected, optimizer, range(own_loop.BEFORE)))
@@ -165,7 +169,7 @@ def test_a_plain_model_and_optimizer_go_on_from_a_checkpoint(rows, found, name):
         workload.model.state_dict(), expected.model.state_dict(), atol=5e-4, rtol=0
     )
     losses = list(plain_steps(workload, loaded, range(own_loop.BEFORE, 5)))
-    assert losses == pytest.approx(rows[name].losses[own_loop.BEFORE :], rel=1e-5)
+    assert losses == pytest.approx(rows[name].losses[own_loop.BEFORE : 5], rel=1e-5)
 
 
 def test_attention_that_cannot_be_split_is_refused(found):

@@ -103,7 +103,7 @@ if __name__ == "__main__":
         try:
             result = globals()[action](rows[row], checkpoint)
         except orchestrator.OrchestratorError:
-            result = traceback.format_exc()
+            print(result := traceback.format_exc(), file=sys.stderr)
         found[f"{action} {row} {checkpoint}"] = result
     Path(f"found{dist.get_rank()}.json").write_text(json.dumps(found))
     dist.barrier()

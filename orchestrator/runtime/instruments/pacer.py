@@ -1,4 +1,7 @@
-"""How fast a rank's core is just now: the time that fixed pieces of work take on it."""
+"""How fast a rank's core is just now: the time that fixed pieces of work take on it.
+
+Frozen: stored paces are compared across versions.
+"""
 
 import contextlib
 import multiprocessing

@@ -3,6 +3,7 @@
 Around attention, an all-to-all trades the split of the sequence for a split of the heads.
 """
 
+import inspect
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ class RefuseUnsplitAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) == _ATTENTION:
-            callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+            callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
             if SplitAttention.attend.__code__ not in callers:
                 raise InvalidTrial(
                     f"parallel.context cannot reach a call of {_ATTENTION}, since the model "

@@ -2,6 +2,8 @@
 
 Gradients follow JAX's rule. An output that is replicated over an axis counts as the mean of its
 copies, `psum` is its own transpose, and a replicated input's gradient is summed over the ranks.
+
+Frozen: it gets corrections, but no new features, and no layout builds on it.
 """
 
 import functools
