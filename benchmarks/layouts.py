@@ -1,59 +1,26 @@
-"""DDP and FSDP against hand-written torchrun scripts, FSDP's memory, and planned traffic.
-
-The scripts take turns with our runs: each run's `build` first has a round timed, and waits.
-"""
-
-import os
-import statistics
-import subprocess
-import time
-from multiprocessing.connection import Client
+"""DDP, ZeRO and FSDP against hand-written torchrun scripts, FSDP's memory, and planned traffic."""
 
 import torchrun_layouts as peer
 from common import TORCHRUN, check, finish, ratio, scratch
+from harness.turns import in_turns, wait_for_the_script
 
 import orchestrator
 
 ROUNDS = 50
-_waited = []
 
 
 def build(address):
-    if not _waited:  # counting a sharded model's FLOPs builds it again
-        with Client(address.removeprefix("unix:") + os.environ["RANK"]) as script:
-            _waited.append(script.recv())
+    wait_for_the_script(address)
     return peer.workload()
 
 
 def step_time(kind, folder):
-    address = f"{folder}/{kind}"
-    command = [*TORCHRUN, "torchrun_layouts.py", kind, address, str(ROUNDS)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as script:
-        while script.poll() is None and not all(os.path.exists(address + r) for r in "01"):
-            time.sleep(0.1)
-        overrides = [
-            "workload=custom",
-            "workload._target_=layouts.build",
-            f"+workload.address=unix:{address}",
-        ]
-        overrides += [
-            f"parallel={kind}",
-            "world_size=2",
-            f"batch_size={peer.BATCH_SIZE}",
-            "device=cpu",
-        ]
-        overrides += [f"measure.warmup={peer.WARMUP}", f"measure.steps={peer.STEPS}"]
-        overrides += [f"measure.repeats={ROUNDS}", "verify=false", f"output={folder}/out"]
-        try:
-            trial = orchestrator.run(overrides, quiet=True)
-            assert trial.status == "ok", trial.error
-            theirs = [float(script.stdout.readline()) for _ in range(ROUNDS)]
-        finally:
-            script.terminate()
-    by_hand, reported = statistics.median(theirs), trial.metrics["step_time_s"]
-    print(f"      {kind}: torchrun {by_hand * 1e3:.1f} ms, reported {reported * 1e3:.1f} ms")
-    ours = [run["step_time_s"] for run in trial.runs]
-    check(f"{kind}: reported / hand-written", ratio(ours, theirs), at_least=0.95, at_most=1.05)
+    overrides = ["workload=custom", "workload._target_=layouts.build", f"parallel={kind}"]
+    overrides += ["world_size=2", f"batch_size={peer.BATCH_SIZE}", "device=cpu"]
+    times = in_turns(kind, [*TORCHRUN, "torchrun_layouts.py", kind], overrides, ROUNDS, folder)
+    # Our ZeRO is other code than torch's, so it may be faster.
+    least = None if kind == "zero1" else 0.95
+    check(f"{kind}: reported / hand-written", ratio(*times), at_least=least, at_most=1.05)
 
 
 def memory_and_traffic(folder):
@@ -82,7 +49,7 @@ def memory_and_traffic(folder):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        step_time("ddp", folder)
-        step_time("fsdp", folder)
+        for kind in ("ddp", "zero1", "fsdp"):
+            step_time(kind, folder)
         memory_and_traffic(folder)
     finish()

@@ -3,9 +3,11 @@
 import torch
 
 
-def plain_step(workload, *, compiled=False, fused=None, clip=1.0, **options):
+def plain_step(
+    workload, *, compiled=False, fused=None, clip=1.0, optimizer=torch.optim.AdamW, **options
+):
     model = workload.model
-    optimizer = torch.optim.AdamW(model.parameters(), fused=fused, **options)
+    optimizer = optimizer(model.parameters(), fused=fused, **options)
     # Compiling the model alone would leave the loss's operators in eager.
     loss_of = torch.compile(workload.loss) if compiled else workload.loss
 
