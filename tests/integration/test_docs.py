@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from helpers import ROOT
 import orchestrator
 from orchestrator.cli import main
 from orchestrator.config.schema import Config
-from orchestrator.core.spec import Measure, Spec
+from orchestrator.core.spec import Spec
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,10 +38,14 @@ def test_snippets_run(name):
     assert "model" in namespace
 
 
-def test_the_api_snippet_runs(folder, capsys):
+def test_the_api_snippet_runs_and_its_winner_trains(folder, capsys):
     exec(*blocks(ROOT / "docs/api.md", "python"), {})
     assert "samples_per_s" in capsys.readouterr().out
     assert [trial.status for trial in orchestrator.load("runs/a")] == ["ok", "ok"]
+    Path("my_model.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    check = "assert model.weight.equal(step.model.weight) and loss.isfinite()"
+    program = "".join(blocks(ROOT / "docs/own-loop.md", "python")) + check
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
@@ -64,5 +70,4 @@ def test_results_of_format_1_open_whole():
 
 def test_configs_of_format_1_keep_their_ids():
     for trial in orchestrator.load(ROOT / "tests/stored/format-1"):
-        nested = {"measure": Measure(**trial.config["measure"])}
-        assert Spec(**trial.config | nested).id == trial.id
+        assert Spec.from_config(trial.config).id == trial.id
