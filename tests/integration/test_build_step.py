@@ -1,6 +1,7 @@
 """`build_step` under plain torchrun, against the rows of a sweep and against plain PyTorch."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ GATHERED = [
 ]
 
 
-def case(kind="ddp", world_size=2, on=LLAMA, more=(), **parallel):
+def case(kind="ddp", world_size=2, on=None, more=(), **parallel):
     """Every layout has the same four micro-batches in a step."""
     return {
         "workload": on,
@@ -74,12 +75,21 @@ RESUMED += [("stem_tensor", "stem_pipeline"), ("stem_pipeline", "stem_tensor")]
 RESUMED += [("dropout_fsdp", "dropout"), ("fp16", "fp16")]
 
 
-@pytest.fixture(scope="module")
-def rows(module_folder):
+@pytest.fixture(
+    scope="module",
+    params=["gpt", pytest.param(LLAMA, marks=pytest.mark.slow)],
+    ids=["gpt", "llama"],
+)
+def rows(module_folder, request):
+    """The parameter is the model of the cases that name none."""
+    shutil.rmtree("rows", ignore_errors=True)
     sizes = {"vocab_size": 62, "hidden_size": 16, "intermediate_size": 30, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
     transformers.LlamaConfig(**sizes, **heads).save_pretrained("llama")
-    cases = {name: dict(settings) for name, settings in CASES.items()}
+    cases = {
+        name: settings | {"workload": settings["workload"] or request.param}
+        for name, settings in CASES.items()
+    }
     for settings in cases.values():
         degrees = [
             settings["parallel"][1].get(axis, 1) for axis in ("tensor", "pipeline", "context")
@@ -147,8 +157,7 @@ def plain_training(trial):
     workload = (
         own_loop.stem() if trial.choices["workload"] == "custom" else own_loop.builder_of(trial)()
     )
-    settings = {k: v for k, v in trial.config["optimizer"].items() if k != "_target_"}
-    return workload, torch.optim.AdamW(workload.model.train().parameters(), **settings)
+    return workload, torch.optim.AdamW(workload.model.train().parameters(), lr=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

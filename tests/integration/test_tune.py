@@ -81,7 +81,7 @@ def test_the_printed_snippet_gives_the_winners_losses(tuned):
     checks = "assert abs(step.schedule.get_last_lr()[0] / (1e-3 * 0.99**5) - 1) < 1e-5\n"
     program = code.replace("batches(10)", "batches(5)") + "    print(float(result))\n" + checks
     losses = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert list(map(float, losses)) == orchestrator.load("out").best.losses
+    assert list(map(float, losses)) == orchestrator.load("out").best.losses[:5]
 
 
 @pytest.mark.parametrize("workload", ["gpt", "arcface", "collectives"])

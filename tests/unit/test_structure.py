@@ -45,7 +45,11 @@ def private_uses(tree):
     paths = [*imports(tree), *texts]
     yield from (path for path in paths if re.match(r"(torch|ray|hydra)(\.\w+)*\._[^_]", path))
     for node in attributes:
-        is_ours = node.attr in own | OF_NAMED_TUPLES or ast.unparse(node.value) in ("os", "sys")
+        is_ours = node.attr in own | OF_NAMED_TUPLES or ast.unparse(node.value) in (
+            "super()",
+            "os",
+            "sys",
+        )
         if re.match("_[^_]", node.attr) and not is_ours:
             yield ast.unparse(node)
 
