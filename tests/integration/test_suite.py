@@ -171,6 +171,7 @@ def test_a_study_follows_dlperfs_method(name):
     assert [s.illegal() for s in specs] == [None] * len(specs)
 
 
+@pytest.mark.slow
 def test_every_experiment_runs_shrunk(folder):
     overrides = [f"experiment={','.join(EXPERIMENTS)}", "shrink=true", "measure.repeats=1"]
     results = orchestrator.sweep([*overrides, "device=cpu", "ray.num_cpus=2"], quiet=True)

@@ -7,7 +7,8 @@ import torch
 from helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:capture=")
-SOME = ["gpt2", "llama", "bert", "t5", "mixtral", "swin", "whisper", "llava", "lora"]
+SOME = ["gpt2", "llama", "bert", "t5", "mixtral", "lora"]
+SOME += [pytest.param(name, marks=pytest.mark.slow) for name in ("swin", "whisper", "llava")]
 
 
 @pytest.fixture
