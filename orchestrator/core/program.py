@@ -1,7 +1,5 @@
-"""workload=command: a program's arguments, and the measurements in its output."""
+"""workload=command: a program's arguments, and the unit of its measurements."""
 
-import contextlib
-import json
 import math
 import re
 import sys
@@ -54,20 +52,6 @@ class Program:
                 items = value if isinstance(value, list) else [] if value is True else [value]
                 words += [f"--{name}", *map(str, items)]
         return [_PLACEHOLDER.sub(fill, word) for word in words]
-
-    def numbers_in(self, line: str) -> dict[str, float]:
-        """By name. A line that reports a step has `field` among them."""
-        found: Any = {}
-        if self.pattern is None:
-            with contextlib.suppress(ValueError):
-                found = json.loads(line[line.index("{") :])
-        elif match := re.search(self.pattern, line):
-            found = {self.field: match[1], **match.groupdict()}
-        numbers = {}
-        for name, value in found.items():
-            with contextlib.suppress(ValueError, TypeError):
-                numbers[name] = float(value)
-        return numbers
 
     def seconds(self, value: float, samples_per_step: int) -> float:
         if not 0 < value < math.inf:

@@ -11,6 +11,7 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.program import Program
 from orchestrator.core.reports import CommandReport
 from orchestrator.core.spec import Spec
+from orchestrator.core.step_log import StepLog
 from orchestrator.core.task import Failure, Status
 from orchestrator.runtime.backend import failures
 from orchestrator.runtime.backend.cpu import resident_set_peak
@@ -24,7 +25,7 @@ def run_command(spec: Spec, rendezvous: int | None) -> CommandReport:
         os.close(rendezvous)  # the program listens on that port itself
     program = Program.of(spec)
     arguments = program.arguments(spec, os.environ)
-    steps, tail, resident = [], deque[str](maxlen=_LINES_SHOWN), 0
+    log, tail, resident = StepLog(program), deque[str](maxlen=_LINES_SHOWN), 0
     try:
         process = subprocess.Popen(
             arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -35,12 +36,11 @@ def run_command(spec: Spec, rendezvous: int | None) -> CommandReport:
         for line in process.stdout or []:
             print(line, end="")
             tail.append(f"\n  output: {line.rstrip()[:_LONGEST_LINE]}")
-            if program.field in (numbers := program.numbers_in(line)):
-                steps.append(numbers)
+            if log.read(line):
                 resident = resident_set_peak(process.pid) or resident
     if process.returncode:
         raise failures.Explained(_failure(process.returncode, "".join(tail)))
-    report = _report(spec, program, steps)
+    report = _report(spec, program, steps := log.steps())
     report["metrics"] |= {"peak_reserved_bytes": resident} if resident else {}
     if not any(re.search(rf"(?<!\d){n}(?!\d)", " ".join(arguments[1:])) for n in _batches(spec)):
         report["notes"].append(
