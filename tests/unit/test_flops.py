@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import register_flop_formula
 
 from benchmarks.harness.flop_cases import CASES, ENCODER, encoder, x
 from orchestrator import count_flops, register_flops
@@ -187,3 +188,37 @@ def test_heavy_operators_are_listed_until_they_have_a_formula():
     register_flops(torch.ops.tests.gram, lambda t: 2 * t.numel() * len(t))
     count = count_flops(lambda: gram(t))
     assert (count.model, count.uncounted) == (256, [])
+
+
+def test_a_formula_that_was_registered_with_torch_is_used():
+    @torch.library.custom_op("tests::outer", mutates_args=())
+    def outer(t: torch.Tensor) -> torch.Tensor:
+        return t.t() @ t
+
+    @register_flop_formula(torch.ops.tests.outer)
+    def _(shape, out_shape):
+        return 2 * shape[0] * out_shape.numel()
+
+    count = count_flops(lambda: outer(x(4, 8)))
+    assert (count.model, count.uncounted) == (512, [])
+
+
+def test_a_backward_pass_of_torch_func_is_no_recomputation():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(inputs, weight):
+            return inputs @ weight
+
+        @staticmethod
+        def setup_context(ctx, arguments, output):
+            ctx.save_for_backward(arguments[0])
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, ctx.saved_tensors[0].t() @ gradient
+
+    inputs, weight = torch.ones(4, 16), torch.ones(16, 16)
+    for product in (F.linear, Product.apply):
+        gradient = torch.func.grad(lambda w, product=product: product(inputs, w).sum())
+        count = count_flops(lambda gradient=gradient: gradient(weight))
+        assert (count.model, count.executed) == (2 * 2_048, 2 * 2_048)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from orchestrator.runtime.backend.torch_private import (
@@ -154,15 +155,18 @@ def _is_outer_product(op: Any, args: Any) -> bool:
 
 
 def is_recomputing() -> bool:
-    if running_backward_node() is None:
+    if (node := running_backward_node()) is None:
         return False
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
             return True
         frame = frame.f_back
-    # Other libraries' checkpointing: backward builds a graph, though none was asked for.
-    return torch.is_grad_enabled() and not backward_keeps_graph()
+    # Other libraries' checkpointing: a custom backward builds a graph, though none was asked for.
+    # torch.func asks for one without keeping the first, and wraps custom functions in its own.
+    is_custom = not node.name().endswith("GeneratedBackward")
+    is_custom &= isinstance(node, BackwardCFunction)
+    return is_custom and torch.is_grad_enabled() and not backward_keeps_graph()
 
 
 def _ranks_sharing(result: Any) -> int:

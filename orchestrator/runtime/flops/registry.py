@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from torch.utils.flop_counter import flop_registry
+
 from orchestrator.runtime.backend.torch_private import OpOverload, arguments_by_name, name_of
 
 # Takes the operator's arguments by name, and its result as `.result`.
@@ -44,12 +46,14 @@ def register_flops(op: Any, count: Callable[..., int]) -> None:
 
 
 def has_formula(op: OpOverload) -> bool:
-    return name_of(op) in _USERS or name_of(op) in _OURS
+    return name_of(op) in _USERS or name_of(op) in _OURS or op.overloadpacket in flop_registry
 
 
 def flops_of(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     if count := _USERS.get(name_of(op)):
         return int(count(*args, **kwargs))
+    if name_of(op) not in _OURS:  # someone has called torch's `register_flop_formula`
+        return int(flop_registry[op.overloadpacket](*args, **kwargs, out_val=result))
     named = arguments_by_name(op, args, kwargs)
     return int(_OURS[name_of(op)](SimpleNamespace(**named, result=result, first=args[0])))
 
