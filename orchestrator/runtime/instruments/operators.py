@@ -4,6 +4,7 @@ import base64
 import gzip
 import re
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -41,8 +42,17 @@ class _Costs(Counter):
     def __init__(self) -> None:
         super().__init__()
         self.by_name: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+        # On the host's clock, of those that have FLOPs.
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._started = 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._started = time.perf_counter()
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def ran(self, op: Any, args: Any, result: Any, flops: int) -> None:
+        if flops:
+            self.seconds[name_of(op)] += time.perf_counter() - self._started
         if not op.is_view and op.namespace not in ("profiler", "prim"):
             tensors = [t for t in tensors_in((args, result)) if t.layout == torch.strided]
             costs = self.by_name[name_of(op)]
@@ -70,6 +80,8 @@ def profile_step(trainer: Trainer) -> tuple[list[dict[str, Any]], int, str]:
         launches = sum(bool(_CUDA_LAUNCH.match(event.name)) for event in events)
     else:
         launches = sum(operator.calls for operator in operators)
+        _separate_products(operators, costs)
+    operators.sort(key=lambda operator: -operator.seconds)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         trace = gzip.compress(Path(folder, "trace.json").read_bytes(), compresslevel=3)
@@ -87,7 +99,7 @@ def _operators(events: list[Any], costs: dict[str, list[int]], on_gpu: bool) -> 
             if event.device_type == DeviceType.CUDA and not event.is_user_annotation
         ]
         # A replayed graph's kernels belong to no operator.
-        if sum(time for _, time in timings) < 0.9 * sum(time for _, time in kernels):
+        if sum(spent for _, spent in timings) < 0.9 * sum(spent for _, spent in kernels):
             timings = kernels
     for name, microseconds in timings:
         operator = found.setdefault(name, Operator(name))
@@ -96,7 +108,20 @@ def _operators(events: list[Any], costs: dict[str, list[int]], on_gpu: bool) -> 
     for operator in found.values():
         if operator.name in costs and costs[operator.name][0] == operator.calls:
             _, operator.flops, operator.bytes = costs[operator.name]
-    return sorted(found.values(), key=lambda operator: -operator.seconds)
+    return list(found.values())
+
+
+def _separate_products(operators: list[Operator], costs: _Costs) -> None:
+    """Compiled code calls eager's products unseen, so they get the time that they took there."""
+    seen = {operator.name: operator for operator in operators}
+    hidden = {name: seconds for name, seconds in costs.seconds.items() if name not in seen}
+    if (compiled := seen.get(COMPILED_KERNELS)) is None or not hidden:
+        return
+    share = min(1.0, compiled.seconds / sum(hidden.values()))
+    for name, seconds in hidden.items():
+        calls, flops, size = costs.by_name[name]
+        operators.append(Operator(name, calls, share * seconds, flops, size))
+        compiled.seconds = max(0.0, compiled.seconds - share * seconds)
 
 
 def _outermost(
@@ -111,7 +136,7 @@ def _outermost(
         inner = list(_outermost(event.cpu_children, names, on_gpu))
         yield from inner
         if _COMPILED.search(event.name):
-            yield COMPILED_KERNELS, whole - sum(time for _, time in inner)
+            yield COMPILED_KERNELS, whole - sum(spent for _, spent in inner)
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
