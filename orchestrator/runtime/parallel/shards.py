@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import local
+from orchestrator.runtime.capture.flat import Flat
 from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout, Region
 
@@ -40,6 +42,12 @@ class ShardedWeights:
         if sharding.partitions_optimizer and self.data_parallel is not None:
             self._partitions = self._partition(self.data_parallel.size())
             own = set(self._partitions[self.data_parallel.rank()])
+        # Each owner's weights lie in one buffer, so that handing them out copies nothing.
+        self._wholes = [
+            (owner, Flat.adopting([p for p in part if p.dtype == dtype]).whole)
+            for owner, part in enumerate(self._partitions)
+            for dtype in dict.fromkeys(parameter.dtype for parameter in part)
+        ]
         self.pieces = [
             Piece(name, local(parameter).detach().requires_grad_(), layout.region(name, parameter))
             for name, parameter in self._trained.items()
@@ -68,9 +76,13 @@ class ShardedWeights:
 
     def broadcast_weights(self) -> None:
         """Under ZeRO, each rank hands out the weights that it has updated."""
-        for owner, part in enumerate(self._partitions):
-            assert self.data_parallel is not None
-            buckets.broadcast(part, self.data_parallel, owner)
+        group = self.data_parallel
+        sent = [
+            dist.broadcast(whole, group=group, group_src=owner, async_op=True)
+            for owner, whole in self._wholes
+        ]
+        for work in filter(None, sent):
+            work.wait()
 
     def _partition(self, ranks: int) -> list[list[Tensor]]:
         parts = buckets.partition(list(self._trained.values()), ranks)
