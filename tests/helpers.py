@@ -1,10 +1,9 @@
 import statistics
-import uuid
 from pathlib import Path
 
-import yaml
-
 import orchestrator
+from benchmarks.harness.cases import model as model
+from benchmarks.harness.cases import run_cases as run_cases
 from orchestrator.driver.store import results_folder
 
 ROOT = Path(__file__).parents[1]
@@ -12,35 +11,6 @@ ROOT = Path(__file__).parents[1]
 
 def custom(target):
     return ["workload=custom", f"workload._target_={target}"]
-
-
-def run_cases(cases, *overrides, plan=False):
-    """One sweep of unrelated trials, to start Ray once. `cases` maps names to config fragments."""
-    group = Path("cases/experiment")
-    group.mkdir(parents=True, exist_ok=True)
-    for name, case in cases.items():
-        config = {"workload": "custom", "device": "cpu", **case, "labels": {"case": name}}
-        config["measure"] = {"warmup": 1, "steps": 4, "repeats": 1} | case.get("measure", {})
-        defaults = []
-        for key in ("workload", "capture", "parallel", "optimizer", "schedule"):
-            value = config.get(key)
-            if isinstance(value, str):
-                value = (value, {})
-            if isinstance(value, tuple):
-                defaults.append({f"override /{key}": value[0]})
-                config[key] = value[1]
-        text = yaml.safe_dump({"defaults": defaults, **config})
-        (group / f"{name}.yaml").write_text(f"# @package _global_\n{text}")
-    output = f"output=runs/{uuid.uuid4().hex}"
-    lines = [f"experiment={','.join(cases)}", output, *overrides]
-    results = (orchestrator.plan if plan else orchestrator.sweep)(
-        lines, config_dir="cases", quiet=True
-    )
-    return {trial.config["labels"]["case"]: trial for trial in results}
-
-
-def model(target, **arguments):
-    return "custom", {"_target_": target, **arguments}
 
 
 def measured(id_, *step_times, samples=8, **config):
