@@ -1,9 +1,11 @@
 """Seeds that depend on what is drawn, not on which rank draws it."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy
 import torch
@@ -17,9 +19,59 @@ def derive(*parts: int | str) -> int:
 
 
 def seed_host(seed: int) -> None:
+    seed_libraries(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_libraries(seed: int) -> None:
+    """Python's and NumPy's global generators."""
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+
+
+def libraries_have_drawn(seed: int) -> bool:
+    """Since `seed_libraries(seed)`."""
+    fresh = random.Random(seed), numpy.random.RandomState(seed % 2**32)
+    return [state_of(random), state_of(numpy.random)] != list(map(state_of, fresh))
+
+
+def library_states() -> tuple[Any, Any]:
+    return random.getstate(), numpy.random.get_state()
+
+
+def set_library_states(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    numpy.random.set_state(states[1])
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """One of torch, Python or NumPy."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, numpy.random.Generator):
+        kind: Any = type(generator.bit_generator)
+        generator.bit_generator.state = kind(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def state_of(generator: Any) -> Any:
+    """Of one of torch, Python or NumPy, in a form that can be compared."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if isinstance(generator, numpy.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+def next_stream(device: torch.device) -> None:
+    """Seeds all global generators from their last seed, whatever they have drawn since."""
+    seed = derive("next", torch.default_generator.initial_seed())
+    seed_libraries(seed)
+    for generator in generators(device):
+        generator.manual_seed(seed)
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -36,15 +88,14 @@ def generators(device: torch.device) -> list[torch.Generator]:
 def preserved(device: torch.device, *, host_too: bool = False) -> Iterator[None]:
     """Puts torch's generators back afterwards, and with `host_too` Python's and NumPy's."""
     states = [(generator, generator.get_state()) for generator in generators(device)]
-    host = (random.getstate(), numpy.random.get_state()) if host_too else None
+    host = library_states() if host_too else None
     try:
         yield
     finally:
         for generator, state in states:
             generator.set_state(state)
         if host:
-            random.setstate(host[0])
-            numpy.random.set_state(host[1])
+            set_library_states(host)
 
 
 def has_drawn(generator: torch.Generator) -> bool:

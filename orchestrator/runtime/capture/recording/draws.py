@@ -4,7 +4,6 @@ Activation checkpointing winds a generator back before it recomputes a block. No
 that, so each draw is known by the state that it starts from.
 """
 
-import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,17 +67,9 @@ class Draws:
 def refusing_host_draws(own: Sequence[Any]) -> Iterator[None]:
     """`own` are generators of Python or NumPy besides their global ones."""
     generators = [random, numpy.random, *own]
-    before = list(map(_host_state, generators))
+    before = list(map(seeds.state_of, generators))
     yield
     for generator, state in zip(generators, before, strict=True):
-        if _host_state(generator) != state:
+        if seeds.state_of(generator) != state:
             name = "Python's `random`" if hasattr(generator, "getstate") else "NumPy's generator"
             raise Hazard(f"it draws from {name}, and a replay would repeat one draw")
-
-
-def _host_state(generator: Any) -> Any:
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    if isinstance(generator, numpy.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps(generator.get_state(legacy=False))
