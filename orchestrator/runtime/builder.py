@@ -11,8 +11,8 @@ from orchestrator.core.spec import Spec
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model import assembly
-from orchestrator.runtime.model.blocks import recompute
 from orchestrator.runtime.model.recipe import Recipe
+from orchestrator.runtime.model.recompute import recompute
 from orchestrator.runtime.parallel.layout import Layout, intercept_functions
 from orchestrator.runtime.parallel.mesh import ParallelDims
 from orchestrator.runtime.parallel.pipeline import StageChannel
@@ -52,7 +52,7 @@ def build(
     for block in layout.blocks:
         layout.materialize(block)
         if spec.checkpointing and spec.mode == "train":
-            recompute([block])
+            recompute(block)
         if block in compiled:
             compile_in_place(block, mode)
         layout.apply_fsdp(block)

@@ -1,5 +1,6 @@
 """The private parts of eager torch that we use. Inductor's are in inductor.py."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -12,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.data import DataLoader
 
 from orchestrator.host.patching import replaced
 
@@ -183,6 +185,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def loader_with(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    """A copy of the same class. A loader lets no one change these, and a subclass has its own
+    constructor.
+    """
+    changed = copy.copy(loader)
+    vars(changed).update(settings, _iterator=None)
+    return changed
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -196,6 +207,10 @@ def slots_of(model: torch.nn.Module) -> list[tuple[str, dict[str, Any], str]]:
         for key, tensor in table.items()
         if tensor is not None
     ]
+
+
+def buffer_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._buffers for module in model.modules() if module._buffers]
 
 
 def move_own_tensors(module: torch.nn.Module, device: torch.device) -> None:

@@ -1,10 +1,8 @@
-"""A model's repeated blocks, and recomputing their activations."""
+"""A model's repeated blocks."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from orchestrator.core.errors import InvalidTrial
 
@@ -21,12 +19,6 @@ def find_blocks(model: nn.Module, named: Sequence[nn.Module] | None, key: str) -
             "or nn.ModuleList; name them with Workload(blocks=...)"
         )
     return blocks
-
-
-def recompute(blocks: Sequence[nn.Module]) -> None:
-    """In place, so that parameters keep their names and the user's code its attributes."""
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def members(module: nn.Module) -> list[nn.Module]:

@@ -15,8 +15,9 @@ from orchestrator.core.spec import CaptureOptions, Spec
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
-from orchestrator.runtime.model.blocks import find_blocks, recompute
+from orchestrator.runtime.model.blocks import find_blocks
 from orchestrator.runtime.model.recipe import Recipe
+from orchestrator.runtime.model.recompute import recompute
 
 # TF32 is a switch of the whole process, which is the user's to set.
 _PRECISION = Rule(
@@ -68,7 +69,8 @@ def capture_step(
     if spec.compiles:
         inductor.use_the_sweeps_cache()
     if checkpointing and optimizer is not None:
-        recompute(find_blocks(model, None, "checkpointing=True"))
+        for block in find_blocks(model, None, "checkpointing=True"):
+            recompute(block)
     by_blocks = compile_blocks and spec.compiles and not spec.capture_mode.replays_whole_step
     if by_blocks:
         for block in find_blocks(model, None, "compile_blocks=True"):

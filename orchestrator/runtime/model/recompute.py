@@ -1,0 +1,82 @@
+"""Activation checkpointing, in which a block's second run repeats its first and leaves no trace.
+
+Torch sees to that only for its own generators. Batch norm would count each batch twice, and
+spectral norm would give backward other weights than forward had.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend.torch_private import buffer_tables, write_count
+
+# Larger buffers are mostly constants, such as masks, and are copied only once seen to move.
+_ALWAYS_COPIED = 2**16
+
+_Saved = list[tuple[dict[str, Any], str, Tensor]]
+
+
+def recompute(block: nn.Module) -> None:
+    """In place, so that parameters keep their names and the user's code its attributes."""
+    block.forward = partial(_checkpointed, _Buffers(block), block.forward)
+
+
+def _checkpointed(
+    buffers: "_Buffers", forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    # The compiler takes writes out of what it recomputes.
+    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    saved, draws, runs = buffers.save(), seeds.library_states(), 0
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal runs
+        runs += 1
+        with buffers.watched() if runs == 1 else _as_before(saved, draws):
+            return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+
+class _Buffers:
+    def __init__(self, block: nn.Module) -> None:
+        self._tables = buffer_tables(block)
+        self._moving: set[tuple[int, str]] = set()
+
+    def save(self) -> _Saved:
+        return [
+            (table, key, buffer.clone())
+            for table, key, buffer in self._all()
+            if buffer.numel() <= _ALWAYS_COPIED or (id(table), key) in self._moving
+        ]
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        before = [(table, key, buffer, write_count(buffer)) for table, key, buffer in self._all()]
+        yield
+        for table, key, buffer, writes in before:
+            if table[key] is not buffer or write_count(buffer) != writes:
+                self._moving.add((id(table), key))
+
+    def _all(self) -> _Saved:
+        return [(t, key, b) for t in self._tables for key, b in t.items() if b is not None]
+
+
+@contextmanager
+def _as_before(saved: _Saved, draws: tuple[Any, Any]) -> Iterator[None]:
+    now, later_draws = [(table, key, table[key]) for table, key, _ in saved], seeds.library_states()
+    for table, key, buffer in saved:
+        table[key] = buffer.clone()  # a second backward pass may need it again
+    seeds.set_library_states(draws)
+    try:
+        yield
+    finally:
+        seeds.set_library_states(later_draws)
+        for table, key, buffer in now:
+            table[key] = buffer
