@@ -176,6 +176,8 @@ class MeshAxis:
     splits_replica: bool = True
     # Its ranks hold the same parameters.
     averages_gradients: bool = False
+    # Its ranks hold different parts of one activation.
+    splits_activations: bool = False
 
 
 # Outermost first, so that tensor-parallel ranks are neighbours and share a node.
@@ -183,7 +185,8 @@ MESH_AXES = Table(
     "mesh axis",
     MeshAxis("pipeline"),
     MeshAxis("data", splits_replica=False, averages_gradients=True),
-    MeshAxis("context", averages_gradients=True),
-    MeshAxis("tensor"),
+    MeshAxis("context", averages_gradients=True, splits_activations=True),
+    MeshAxis("tensor", splits_activations=True),
 )
 REPLICA_AXES = [axis.name for axis in MESH_AXES.values() if axis.splits_replica]
+ACTIVATION_AXES = [axis.name for axis in MESH_AXES.values() if axis.splits_activations]

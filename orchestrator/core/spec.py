@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.core.options import (
+    ACTIVATION_AXES,
     AUTO,
     CAPTURES,
     COMPILE_MODES,
@@ -174,6 +175,16 @@ class Spec:
     def sharded(self) -> bool:
         """Whether it is laid out as anything but whole copies under DDP."""
         return self.sharding is not DDP or self.ranks_per_replica > 1
+
+    @property
+    def splits_activations(self) -> bool:
+        return any(self.degree(axis) > 1 for axis in ACTIVATION_AXES)
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        """As DDP does before each step, where it is what averages the gradients."""
+        apart = self.sharding.shards_parameters or self.degree("pipeline") > 1
+        return not (apart or self.capture_mode.replays_whole_step)
 
     def degree(self, axis: str) -> int:
         if not MESH_AXES[axis].splits_replica:

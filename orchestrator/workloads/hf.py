@@ -46,7 +46,7 @@ def build(
     auto = getattr(transformers, _TASKS[chosen][0])
     # Always fp32, whatever the checkpoint's type: `precision` decides the rest.
     if pretrained and torch.empty(0).untyped_storage().device.type != "meta":  # a plan needs none
-        model = auto.from_pretrained(str(name), config=settings, dtype=torch.float32)
+        model = auto.from_pretrained(str(name), config=settings, dtype=torch.float32).train()
     else:
         model = auto.from_config(settings, dtype=torch.float32)
 

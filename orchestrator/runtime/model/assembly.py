@@ -36,15 +36,25 @@ def build_workload(spec: Spec, source: Source | None = None) -> Workload:
         )
     if spec.data.get("_target_"):
         workload = replace(workload, batch=None, data=_dataset(spec))
-    # Training leaves the modules' modes as built, so that a frozen batch norm stays frozen.
     if spec.mode == "infer":
         workload.model.eval()
-    elif not workload.model.training:
-        workload.model.train()
     if any(map(torch.nn.parameter.is_lazy, workload.model.parameters())):
         with torch.no_grad(), evaluating(workload.model):
             forward_of(workload, spec)(workload.model, sample_batch(workload, spec.batch_size))
     return workload
+
+
+def settle_training_mode(model: torch.nn.Module) -> list[str]:
+    """Modes stay as built, so that a frozen batch norm stays frozen. Returns notes."""
+    if model.training:
+        return []
+    if hasattr(model, "from_pretrained"):
+        model.train()
+        return [
+            "the model was put in train() mode, since from_pretrained leaves it in eval(); to keep "
+            "its modules' modes, set model.training = True"
+        ]
+    return ["the model trains in eval() mode, as it was built: dropout is off, and statistics stay"]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.options import ACTIVATION_AXES
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import seeds
@@ -23,6 +24,7 @@ from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.model.materialize import Materializer
 from orchestrator.runtime.parallel.collectives import AxisGroup
 from orchestrator.runtime.parallel.context import SplitAttention, intercept_attention
+from orchestrator.runtime.parallel.dropout import SplitMasks, intercept_dropout
 from orchestrator.runtime.parallel.mesh import ParallelDims, unsharded
 from orchestrator.runtime.parallel.pipeline import Pipeline, StageChannel
 from orchestrator.runtime.parallel.rules import split_dims
@@ -57,6 +59,8 @@ def is_laid_out(model: nn.Module) -> bool:
 
 def intercept_functions(spec: Spec) -> None:
     """Best done before the user's code is imported, which may keep the functions."""
+    if spec.splits_activations:
+        intercept_dropout()
     if spec.degree("context") > 1:
         intercept_attention()
     if spec.parallel_options.vocab:
@@ -74,12 +78,13 @@ class Layout:
         # Of the whole model, before anything is split or cut.
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self.trained_names = [name for name, p in model.named_parameters() if p.requires_grad]
-        self.notes: list[str] = []
-        # Replicated over "tensor", but with a gradient from only part of the sequence or the batch.
+        self.notes = assembly.settle_training_mode(model) if spec.mode == "train" else []
+        # Replicated over "tensor", but seeing only part of the sequence or the batch.
         self.partial_names: set[str] = set()
         self.tensor: TensorParallel | None = None
         self.attention: SplitAttention | None = None
         self.pipeline: Pipeline | None = None
+        self._masks: SplitMasks | None = None
         self._options = spec.parallel_options
         self._materializer = Materializer(model, workload.init, spec.seed)
         self._forward = assembly.forward_of(workload, spec)
@@ -116,12 +121,14 @@ class Layout:
         if self.tensor and self._options.sequence:
             self.partial_names |= self.tensor.split_sequence(self.blocks)
 
+    def pipeline_units(self) -> list[nn.Module]:
+        named = self.workload.stages or self.workload.blocks
+        return find_blocks(self.model, named, "parallel.pipeline")
+
     def apply_pipeline(self, channel: Callable[[Any], StageChannel]) -> None:
         if (count := self.spec.degree("pipeline")) == 1:
             return
-        named = self.workload.stages or self.workload.blocks
-        units = find_blocks(self.model, named, "parallel.pipeline")
-        stage = Stage(self.model, units, self.dims.position["pipeline"], count)
+        stage = Stage(self.model, self.pipeline_units(), self.dims.position["pipeline"], count)
         group = self.dims.whole.get_group("pipeline")
         self.pipeline = Pipeline(stage, channel(group), self._options.schedule)
         kept = {module for unit in stage.own for module in unit.modules()}
@@ -149,6 +156,8 @@ class Layout:
         spec = self.spec
         if spec.sharded or spec.checkpointing or spec.master_weights or spec.capture_options.blocks:
             _LAID_OUT.add(self.model)
+        if axes := [axis for axis in ACTIVATION_AXES if spec.degree(axis) > 1]:
+            self._masks = SplitMasks([self.dims.whole.get_group(axis) for axis in axes])
         if self.pipeline:  # a stage leaves the root's forward half way, so FSDP cannot take it
             self.pipeline.stage.listen()
         else:
@@ -156,7 +165,10 @@ class Layout:
 
     def run(self, step: Callable[..., Any], batches: Sequence[Any]) -> Any:
         """The step's mean loss, on every rank of the replica; or else its outputs."""
-        with self.attention.in_step() if self.attention else nullcontext():
+        with (
+            self.attention.in_step() if self.attention else nullcontext(),
+            self._masks.in_step() if self._masks else nullcontext(),
+        ):
             result = step(*batches)
         if self.spec.mode == "train" or not self.returns_loss:
             return result

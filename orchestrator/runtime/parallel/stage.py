@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
+from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import is_view
 from orchestrator.runtime.parallel.hidden import change_input, hidden_of
 
@@ -23,6 +24,11 @@ class _Cut(BaseException):
         self.activation = activation
 
 
+def stage_edges(units: int, stages: int) -> list[int]:
+    """Where each stage begins among the units, and where the last one ends."""
+    return [-(-units * edge // stages) for edge in range(stages + 1)]
+
+
 class Stage:
     def __init__(
         self, model: nn.Module, units: Sequence[nn.Module], index: int, count: int
@@ -32,7 +38,8 @@ class Stage:
                 f"parallel.pipeline={count}, but the model has {len(units)} blocks to divide"
             )
         self.is_first, self.is_last = index == 0, index == count - 1
-        start, end = (-(-len(units) * edge // count) for edge in (index, index + 1))
+        start, end = stage_edges(len(units), count)[index : index + 2]
+        self._index = index
         self.own = list(units[start:end])
         self._arrived: Tensor | None = None
         self._training, self._running = True, False
@@ -90,6 +97,9 @@ class Stage:
         if arrived is None:
             raise InvalidTrial("parallel.pipeline needs a forward that calls each block once")
         torch.set_grad_enabled(self._training)
+        # The earlier stages' draws were not made here, so this stage would repeat their masks.
+        for _ in range(self._index):
+            seeds.next_stream(arrived.device)
         alike = (placeholder.shape, placeholder.dtype) == (arrived.shape, arrived.dtype)
         # In place where it can be, so that a residual connection around the block sees it too.
         return placeholder.copy_(arrived) if alike and not is_view(placeholder) else arrived.clone()

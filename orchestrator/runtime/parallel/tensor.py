@@ -155,13 +155,13 @@ class TensorParallel:
         return refused
 
     def let_the_model_split(self) -> set[str]:
-        """For a model with `split_over`. Returns the parameters that see part of the batch."""
+        """For a model with `split_over`. Returns the tensors that see part of the batch."""
         model: Any = self._model
         self._others = [entry for entry in self._others if entry[0] is not model]
-        seeing_part = {
-            p for part in model.split_over(AxisPeers(self.axis)) for p in part.parameters()
-        }
-        return {name for name, parameter in model.named_parameters() if parameter in seeing_part}
+        parts = model.split_over(AxisPeers(self.axis))
+        seeing_part = {t for part in parts for t in (*part.parameters(), *part.buffers())}
+        named = [*model.named_parameters(), *model.named_buffers()]
+        return {name for name, tensor in named if tensor in seeing_part}
 
     def keep_logits_split(self, head: str) -> None:
         if isinstance(layer := self._layers.get(head), _Column):
