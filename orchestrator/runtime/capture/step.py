@@ -45,6 +45,8 @@ class Step(ABC):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.before_micro_batch: Callable[[int], None] | None = None
+        # Called when each parameter's `.grad` is averaged and still scaled. It may overwrite them.
+        self.before_update: Callable[[], None] | None = None
         # A profiler's listener, told the name of each phase as it begins.
         self.on_phase: Callable[[str], None] | None = None
         # Set for a user's loop, which might go on to step the optimizer itself.
@@ -100,6 +102,10 @@ class Step(ABC):
     def _begin_micro_batch(self, position: int) -> None:
         if self.before_micro_batch is not None:
             self.before_micro_batch(position)
+
+    def _begin_update(self) -> None:
+        if self.before_update is not None:
+            self.before_update()
 
     def _begin(self, phase: str) -> None:
         if self.on_phase is not None:

@@ -39,6 +39,7 @@ class EagerStep(AutogradStep):
         if self._reevaluates:
             return cast(Any, self.recipe.optimizer).step(lambda: self._evaluate(batches))
         loss = self._gradients(batches)
+        self._begin_update()
         self.update.step()
         self._broadcast_weights()
         return loss

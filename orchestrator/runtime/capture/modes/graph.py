@@ -144,7 +144,7 @@ class GraphStep(_ReplayedStep):
                     reached -= self._run_hooks(reach)
             if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
                 foreach_div_(cast(StaticUpdate, update.static).gradients, self.recipe.replicas)
-            update.finish_step(self._unreached(reached))
+            update.finish_step(self._unreached(reached), self.before_update)
         return mean(losses)
 
     def _micro_batch(self, batch: Any, count: int) -> tuple[Tensor, _Reach]:

@@ -63,13 +63,14 @@ class HarvestedStep(AutogradStep):
             writes = list(map(write_count, static.gradients))
             loss = self._backward(batches)
             unreached = self._follow_gradients(static, writes)
-        self.update.finish_step(unreached)
+        self.update.finish_step(unreached, self.before_update)
         return loss
 
     def _train_shards(self, batches: Sequence[Any]) -> Tensor:
         """FSDP and the reductions make the gradients anew, so they are copied to the buffers."""
         self.zero_grad()
         loss = self._backward(batches)
+        self._begin_update()
         found = {weight: weight.grad for weight in self.recipe.copies if weight.grad is not None}
         self.recipe.model.zero_grad()
         self.update.begin_step(weights_may_have_changed=False)

@@ -1,6 +1,6 @@
 """Keeps the captured update in step with a loop that changes its optimizer."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import cast
 
@@ -85,9 +85,13 @@ class CapturedUpdate:
         return static
 
     @torch.no_grad()
-    def finish_step(self, unreached: Collection[Tensor] = ()) -> None:
+    def finish_step(
+        self, unreached: Collection[Tensor] = (), before_update: Callable[[], None] | None = None
+    ) -> None:
         """`unreached` are its parameters that got no gradient in this step."""
         static = cast(StaticUpdate, self.static)
+        if before_update is not None:
+            self._show_gradients(static, unreached, before_update)
         self._intermittent |= bool(unreached)
         if reason := self._reason_not_to_replay(static):
             self._graphs.note(f"does not replay the optimizer's update, since {reason}")
@@ -105,6 +109,18 @@ class CapturedUpdate:
             self.captures += 1
         self._replay()
         static.after_replay()
+
+    def _show_gradients(
+        self, static: StaticUpdate, unreached: Collection[Tensor], look: Callable[[], None]
+    ) -> None:
+        """Averaged, though the replay has yet to do that: it then adds zeros to one replica's."""
+        static.attach()
+        static.skip(unreached)
+        if self._reduce:
+            static.all_reduce()
+        look()
+        if self._reduce and dist.get_rank(self._recipe.group):
+            static.zero()
 
     def _reason_not_to_replay(self, static: StaticUpdate) -> str | None:
         if changed := static.changed_setting():
