@@ -11,7 +11,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.builder import build
 from orchestrator.runtime.model import assembly
-from orchestrator.runtime.model.feed import Feed, feed_for, to_device
+from orchestrator.runtime.model.feed import Data, Feed, to_device
 from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims
 
 
@@ -31,13 +31,18 @@ class Trainer:
         self.step, self.layout, self.shards = built.step, built.layout, built.shards
         self.workload = built.layout.workload
         self.recipe = self.step.recipe
-        self.step.before_micro_batch = self._seed_micro_batch
+        self.step.before_micro_batch = self.seed_micro_batch
         self.model, self.optimizer = self.recipe.model, self.recipe.optimizer
         self.schedule = assembly.build_schedule(spec, self.optimizer)
         first = self.dims.position["data"] * spec.accumulation
         self.own_micro_batches = range(first, first + spec.accumulation)
         self._generators = seeds.generators(device)
-        self._may_stop_seeding = not always_seed
+        self.data = Data(self.workload, spec, self.own_micro_batches)
+        # The ranks of a replica must draw alike, also if the model begins to draw later.
+        self._may_stop_seeding = not always_seed and spec.ranks_per_replica == 1
+        self.seeds_libraries = True
+        # Of the latest micro-batch: its place in the global batch, and its seed.
+        self.micro_batch = self.seed = 0
         self.steps_taken = 0
 
     @cached_property
@@ -46,7 +51,7 @@ class Trainer:
 
     def new_feed(self, start: int = 0) -> Feed:
         """This replica's data, from that step on."""
-        feed = feed_for(self.workload, self.spec, self.own_micro_batches, pin=self.spec.on_gpus)
+        feed = self.data.feed()
         feed.skip(start)
         return feed
 
@@ -72,22 +77,28 @@ class Trainer:
     def finish_step(self) -> None:
         if self.schedule:
             self.schedule.step()
-        if self._may_stop_seeding and not self.has_drawn():
-            self.step.before_micro_batch = None  # seeding would only add to the step time
+        if self._may_stop_seeding:  # seeding what never draws would only add to the step time
+            from_torch, self.seeds_libraries = self.has_drawn()
+            if not (from_torch or self.seeds_libraries):
+                self.step.before_micro_batch = None
         self._may_stop_seeding = False
         self.steps_taken += 1
 
     def zero_grad(self) -> None:
         self.step.zero_grad()
 
-    def has_drawn(self) -> bool:
-        """Whether the last micro-batch drew random numbers."""
-        return any(map(seeds.has_drawn, self._generators))
+    def has_drawn(self) -> tuple[bool, bool]:
+        """Whether the last micro-batch drew from torch, and whether from Python or NumPy."""
+        return any(map(seeds.has_drawn, self._generators)), seeds.libraries_have_drawn(self.seed)
 
-    def _seed_micro_batch(self, position: int) -> None:
+    def seed_of(self, position: int) -> int:
+        place = self.steps_taken, self.own_micro_batches[position]
+        return seeds.derive("model", self.spec.seed, *place)
+
+    def seed_micro_batch(self, position: int) -> None:
         """Dropout then does not depend on how micro-batches are divided among ranks."""
-        seed = seeds.derive(
-            "model", self.spec.seed, self.steps_taken, self.own_micro_batches[position]
-        )
+        self.micro_batch, self.seed = self.own_micro_batches[position], self.seed_of(position)
         for generator in self._generators:
-            generator.manual_seed(seed)
+            generator.manual_seed(self.seed)
+        if self.seeds_libraries:
+            seeds.seed_libraries(self.seed)

@@ -65,6 +65,14 @@ def barrier(device: torch.device) -> None:
     all_min(0, device)
 
 
+def gathered(value: Any) -> list[Any]:
+    """Every rank's, by rank."""
+    by_rank = [value] * dist.get_world_size()
+    if len(by_rank) > 1:
+        dist.all_gather_object(by_rank, value)
+    return by_rank
+
+
 def all_min(value: int, device: torch.device) -> int:
     """The smallest of all ranks' values. It is a barrier too."""
     synchronize(device)

@@ -2,33 +2,28 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sized
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
-from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend import distributed, seeds
 from orchestrator.runtime.backend.trees import Tree, map_tensors
+from orchestrator.runtime.model.batches import digest_of
+from orchestrator.runtime.model.loading import Loader
 
 _MOST_PREPARED_BYTES = 2**29
-_LOADER_SETTINGS = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-)
+T = TypeVar("T")
 
 
 class Feed(Protocol):
     # Seconds that `take` has spent waiting for a loader.
     waited: float
+    # In each of the micro-batches last taken; None where only the batch itself can tell.
+    samples: list[int | None]
 
     def prepare(self, steps: range) -> int:
         """Does untimed work ahead for the first of `steps`; returns for how many."""
@@ -39,21 +34,73 @@ class Feed(Protocol):
         """This replica's micro-batches, on the host. Steps are taken in order."""
 
 
-def feed_for(workload: Workload, spec: Spec, own: range, *, pin: bool) -> Feed:
-    """`own` is this replica's share of a step's micro-batches."""
-    return Generated(workload, spec, own, pin) if workload.batch else Loaded(workload, spec, own)
+class Data:
+    """Makes one replica's feeds. All ranks make their first together."""
+
+    def __init__(self, workload: Workload, spec: Spec, own: range) -> None:
+        """`own` is this replica's share of a step's micro-batches."""
+        self._workload, self._spec, self._own = workload, spec, own
+        self.loader = None if workload.batch else Loader(workload.data, spec.batch_size, spec.seed)
+        # Whether each replica gets other batches from the user's code, so that it needs them all.
+        self.divides_itself = False
+        self._is_examined = False
+
+    def feed(self) -> Feed:
+        if (loader := self.loader) is None:
+            return Generated(self._workload, self._spec, self._own)
+        is_first, self._is_examined = not self._is_examined, True
+        if is_first:
+            loader.check_subclass()
+        series: Iterator[Any] = loader.stream() if loader.is_stream else loader.order()
+        if is_first and self._spec.world_size > 1:
+            first = next(series)
+            series = itertools.chain([first], series)
+            self.divides_itself = self._examine(loader, first)
+        series = series if self.divides_itself else self._share(series)
+        return Loaded(series if loader.is_stream else loader.load(series), len(self._own))
+
+    def _share(self, every: Iterator[T]) -> Iterator[T]:
+        per_step = self._spec.accumulation * self._spec.replicas
+        return (item for n, item in enumerate(every) if n % per_step in self._own)
+
+    def _examine(self, loader: Loader, first: Any) -> bool:
+        """Whether the data depends on the rank, by what each gets first."""
+        again: Callable[[], Any]
+        if loader.is_stream:
+            batch, again = first[0], lambda: next(loader.stream())[0]
+        elif self._differs(digest_of(first)):
+            return True
+        else:
+            again = lambda: next(loader.load(itertools.repeat(first)))[0]  # noqa: E731
+            batch = again()
+        if not self._differs(digest := digest_of(batch)):
+            return False
+        if all(distributed.gathered(digest_of(again()) == digest)):
+            return True
+        if loader.is_stream:
+            note = (
+                "the stream differs each time, so it is unknown whether it divides itself by rank"
+            )
+            loader.notes[f"{note}; each replica keeps only its share of what it reads"] = None
+        return False
+
+    def _differs(self, digest: str) -> bool:
+        found = set(distributed.gathered((self._own.start, digest)))
+        if len(found) > self._spec.replicas:
+            raise InvalidTrial(
+                "the ranks of one replica need the same batches, and the data gives them different "
+                'ones; divide it by current_mesh()["data"] in place of the rank, and seed any '
+                "generator of its own"
+            )
+        return len({digest for _, digest in found}) > 1
 
 
 def sample_batch(workload: Workload, size: int) -> Any:
     """Some batch of that size, with no loader's workers started."""
     if workload.batch:
         return workload.batch(size, torch.Generator().manual_seed(0))
-    data: Any = workload.data
-    is_loader = isinstance(data, DataLoader)
-    dataset, collate = (data.dataset, data.collate_fn) if is_loader else (data, default_collate)
-    if isinstance(dataset, IterableDataset):
-        return collate(list(itertools.islice(dataset, size)))
-    return collate([dataset[index % len(dataset)] for index in range(size)])
+    with seeds.preserved(torch.device("cpu"), host_too=True):
+        return Loader(workload.data, size, 0).sample()
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -71,8 +118,9 @@ class Generated:
 
     waited = 0.0
 
-    def __init__(self, workload: Workload, spec: Spec, own: range, pin: bool) -> None:
-        self._make, self._spec, self._own, self._pin = cast(Any, workload.batch), spec, own, pin
+    def __init__(self, workload: Workload, spec: Spec, own: range) -> None:
+        self._make, self._spec, self._own = cast(Any, workload.batch), spec, own
+        self.samples: list[int | None] = [spec.batch_size] * len(own)
         self._prepared: dict[int, list[Any]] = {}
 
     def prepare(self, steps: range) -> int:
@@ -95,24 +143,16 @@ class Generated:
         seeds.seed_host(seeds.derive("global", self._spec.seed, step, index))
         generator = torch.Generator().manual_seed(seeds.derive(self._spec.seed, step, index))
         batch = self._make(self._spec.batch_size, generator)
-        return map_tensors(torch.Tensor.pin_memory, batch) if self._pin else batch
+        return map_tensors(torch.Tensor.pin_memory, batch) if self._spec.on_gpus else batch
 
 
 class Loaded:
-    """The user's dataset, with their loader's workers and collation but our order and size."""
+    """Waiting for the user's loader is part of a step."""
 
-    def __init__(self, workload: Workload, spec: Spec, own: range) -> None:
+    def __init__(self, batches: Iterator[tuple[Any, int | None]], per_step: int) -> None:
         self.waited = 0.0
-        self._spec, self._own = spec, own
-        self._per_step = spec.accumulation * spec.replicas
-        dataset: Any = workload.data
-        settings = {"generator": torch.Generator().manual_seed(spec.seed)}
-        if isinstance(dataset, DataLoader):
-            if dataset.batch_sampler is None:
-                raise InvalidTrial("the DataLoader has batch_size=None, so batch_size cannot apply")
-            settings |= {name: getattr(dataset, name) for name in _LOADER_SETTINGS}
-            dataset = dataset.dataset
-        self._batches = self._load(dataset, settings)
+        self.samples: list[int | None] = []
+        self._batches, self._per_step = batches, per_step
 
     def prepare(self, steps: range) -> int:
         return len(steps)
@@ -123,38 +163,7 @@ class Loaded:
 
     def take(self, step: int) -> list[Any]:
         start = time.perf_counter()
-        batches = [next(self._batches) for _ in self._own]
+        taken = list(itertools.islice(self._batches, self._per_step))
         self.waited += time.perf_counter() - start
-        return batches
-
-    def _load(self, dataset: Any, settings: dict[str, Any]) -> Iterator[Any]:
-        if isinstance(dataset, IterableDataset):
-            loader = DataLoader(dataset, self._spec.batch_size, drop_last=True, **settings)
-            return self._share(self._epochs(loader))
-        return iter(
-            DataLoader(dataset, batch_sampler=self._share(self._order(dataset)), **settings)
-        )
-
-    def _share(self, every: Iterator[Any]) -> Iterator[Any]:
-        return (item for n, item in enumerate(every) if n % self._per_step in self._own)
-
-    def _order(self, dataset: Sized) -> Iterator[list[int]]:
-        size = self._spec.batch_size
-        if len(dataset) < size:
-            raise InvalidTrial(f"batch_size={size}, but the dataset has {len(dataset)} samples")
-        for epoch in itertools.count():
-            generator = torch.Generator().manual_seed(seeds.derive(self._spec.seed, epoch))
-            order = torch.randperm(len(dataset), generator=generator)
-            for start in range(0, len(dataset) - size + 1, size):
-                yield order[start : start + size].tolist()
-
-    def _epochs(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        while True:
-            empty = True
-            for batch in loader:
-                empty = False
-                yield batch
-            if empty:
-                raise InvalidTrial(
-                    f"the dataset has fewer than batch_size={loader.batch_size} samples"
-                )
+        self.samples = [samples for _, samples in taken]
+        return [batch for batch, _ in taken]

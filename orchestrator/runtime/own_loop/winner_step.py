@@ -36,13 +36,8 @@ class WinnerStep:
     def __init__(self, source: Source, spec: Spec) -> None:
         spec, device = settle_in(spec)
         with seeds.preserved(device, host_too=True):
-            self._trainer = trainer = Trainer(
-                spec,
-                device,
-                partial(_as_on_rank_0, source, spec, device),
-                # The ranks of a replica must draw alike, also if the model begins to draw later.
-                always_seed=spec.ranks_per_replica > 1,
-            )
+            as_on_rank_0 = partial(_as_on_rank_0, source, spec, device)
+            self._trainer = trainer = Trainer(spec, device, as_on_rank_0)
         trainer.step.refuses_second_update = True
         self.model, self.optimizer = trainer.model, trainer.optimizer
         self.schedule = trainer.schedule
@@ -59,8 +54,8 @@ class WinnerStep:
             )
         if trainer.step.before_micro_batch is None:
             return self._take(micro_batches)
-        # The step seeds torch's generators, from which the loop may be drawing its batches.
-        with seeds.preserved(trainer.device):
+        # The step seeds the generators from which the loop may be drawing its batches.
+        with seeds.preserved(trainer.device, host_too=trainer.seeds_libraries):
             return self._take(micro_batches)
 
     @property
@@ -71,7 +66,8 @@ class WinnerStep:
     def batches(self, steps: int) -> Iterator[list[Any]]:
         """The workload's own micro-batches for the next steps, as a sweep feeds them."""
         trainer, start = self._trainer, self._trainer.steps_taken
-        feed = trainer.new_feed(start)
+        with seeds.preserved(trainer.device, host_too=True):
+            feed = trainer.new_feed(start)
         for step in range(start, start + steps):
             with seeds.preserved(trainer.device, host_too=True):
                 micro_batches = feed.take(step)
