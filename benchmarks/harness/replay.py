@@ -58,6 +58,8 @@ class Replay:
             )
         capture_s = 0.0 if task.spec.capture["name"] == "eager" else 10.0
         analysis = Analysis(
+            samples=task.spec.batch_size * task.spec.accumulation,
+            tokens=None,
             flops=None,
             memory={"peak_memory_bytes": self._memory(task.spec)},
             peak=Peak(flops=1.0, bandwidth=1.0, source="stated"),

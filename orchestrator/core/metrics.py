@@ -72,7 +72,6 @@ METRICS = Table(
         instrument=f"{_INSTRUMENTS}.traffic:collectives",
         combine=busiest,
     ),
-    Metric("tokens_per_sample", instrument=f"{_INSTRUMENTS}.sizes:tokens_per_sample"),
     Metric(
         "joules_per_sample", instrument=f"{_INSTRUMENTS}.energy:joules_per_sample", combine=_total
     ),
@@ -92,7 +91,9 @@ METRICS = Table(
     *(Metric(f"{kind}_bytes", show=units.size) for kind in ("algorithm", "bus")),
     *(Metric(f"{phase}_time_s", show=units.seconds) for phase in ("setup", "capture")),
     *map(Metric, ("peak_flops", "peak_bandwidth", "peak_source", "capture_cache")),
-    *map(Metric, ("samples_per_step", "reported", "largest_that_fits", "fits")),
+    *map(
+        Metric, ("samples_per_step", "tokens_per_sample", "reported", "largest_that_fits", "fits")
+    ),
 )
 
 

@@ -55,6 +55,9 @@ class Profile(TypedDict):
 
 
 class Analysis(TypedDict):
+    # In a step of this rank's replica.
+    samples: float
+    tokens: float | None
     # "model", "executed" and "elementwise"; None if they could not be counted.
     flops: dict[str, int] | None
     memory: dict[str, Any]
@@ -74,12 +77,72 @@ class MeasureReport(TimedReport):
     analysis: Analysis | None
 
 
+# A few numbers for each tensor, by name. Two sketches are about as far apart as their tensors.
+Sketches = dict[str, list[float]]
+
+
+class State(TypedDict):
+    """How far one replica's tensors have moved since the start, of those that have."""
+
+    buffer: Sketches
+    frozen: Sketches
+
+
+class CheckedStep(TypedDict, total=False):
+    # A digest of each micro-batch, by its place in the global batch.
+    batches: dict[str, str]
+    loss: float
+    output: Sketches
+    gradient: Sketches
+    # What the optimizer made of the prescribed gradients: their norm, if it clips them; the change
+    # of each weight; and the relative change of the weights' squared norm.
+    norm: float
+    update: Sketches
+    decay: float
+    # The weights that are not their fp32 masters, rounded.
+    stale: list[str]
+    # By replica.
+    state: dict[str, State]
+
+
 class VerifyReport(TypedDict):
-    # By quantity: a number, or each tensor's sketch.
-    steps: list[dict[str, Any]]
-    # Whether the model has dropout, and whether it draws other random numbers.
-    dropout: bool
+    steps: list[CheckedStep]
+    replica: int
+    stage: int
+    # The size of one rounding error of each weight and buffer.
+    roundings: dict[str, float]
+    # False for an optimizer that evaluates the loss itself, which gets the real gradients.
+    prescribed: bool
+    # Whether a step draws random numbers, and whether any were drawn otherwise than when timed.
     random: bool
+    redrawn: bool
+    # The parameters that forward changes, and the tensors that see only part of the batch.
+    moving: list[str]
+    partial: list[str]
+    # Whether one rank would make the very same batches, as far as this one can tell.
+    has_plain_data: bool
+    # If they were asked for: this replica's batches, pickled; and each module's input and output.
+    batches: str | None
+    trace: list[tuple[str, str, list[int], list[float]]]
+
+
+class CurveReport(TypedDict):
+    # Of as many of the timed run's steps as can be compared.
+    losses: list[float]
+
+
+class Mask(TypedDict):
+    step: int
+    # Digests of the generators' state before the draw, and of what it was applied to.
+    state: str
+    input: str
+    recomputed: bool
+    line: str
+
+
+class MasksReport(TypedDict):
+    replica: int
+    masks: list[Mask]
 
 
 class PlanReport(TypedDict):
@@ -87,4 +150,4 @@ class PlanReport(TypedDict):
     notes: list[str]
 
 
-Report = TimedReport | VerifyReport | PlanReport
+Report = TimedReport | VerifyReport | CurveReport | MasksReport | PlanReport

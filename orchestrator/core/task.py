@@ -1,35 +1,61 @@
 """What the driver asks of a cluster, and what comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
-from orchestrator.core.spec import Spec
+from orchestrator.core.spec import Spec, digest
 
 Status = Literal["ok", "invalid", "oom", "mismatch", "timeout", "unschedulable", "lost", "error"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """How one side of a verification runs, beyond its spec."""
+
+    # Which dropout is on. Attention and recurrent kernels draw their own masks on a GPU.
+    dropout: Literal["all", "outside kernels", "none"] = "all"
+    # The step whose modules' inputs and outputs are wanted too.
+    traced_step: int | None = None
+
+    # For the trial: to draw random numbers as eager fp32 does, and to send its batches back.
+    draws_as_reference: bool = False
+    sends_batches: bool = False
+
+    # For the reference, which stands for so many replicas and draws as so many stages would.
+    replicas: int = 1
+    stages: int = 1
+    # Whether each replica keeps its buffers, where DDP would hand it the first one's.
+    own_buffers: bool = False
+    # The parameters that forward changes, of which each replica needs a copy.
+    moving: tuple[str, ...] = ()
+    # Each replica's pickled batches, in place of the workload's.
+    batches: tuple[str, ...] = ()
+    # A precision by whose rounding error the weights are jittered, and a seed for that.
+    jitter: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)
 class Task:
     """One run: a gang of fresh processes.
 
-    `measure` times steps, and analyses the model as well when `repeat` is 0. The other kinds take
-    the steps that verification compares: `probe` in the trial's own mode, `reference` in
-    eager fp32, and `noise` in eager fp32 from weights jittered by a rounding error of `jitter`.
-    `plan` is one process that runs a step on fake tensors.
+    `measure` times steps, and analyses the model as well when `repeat` is 0. `probe` takes the
+    steps that verification compares, and `reference` takes them in eager fp32. `curve` takes the
+    timed steps in eager fp32, and `masks` lists a trial's dropout masks. `plan` is one process
+    that runs a step on fake tensors.
     """
 
-    kind: Literal["measure", "probe", "reference", "noise", "plan"]
+    kind: Literal["measure", "probe", "reference", "curve", "masks", "plan"]
     spec: Spec
     repeat: int = 0
-    # Turn dropout off, and draw other random numbers as eager does.
-    derandomize: bool = False
-    jitter: str | None = None
+    check: Check = Check()
     # What a plan is about, if `spec` only says where to make it.
     subject: Spec | None = None
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return f"{(self.subject or self.spec).id}-{self.kind}-{self.jitter or self.repeat}"
+        variant = self.repeat if self.check == Check() else digest(asdict(self.check))[:8]
+        return f"{(self.subject or self.spec).id}-{self.kind}-{variant}"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from orchestrator.report import labels
 _ACTIVITIES = {
     "probe": "verifying",
     "reference": "the reference",
-    "noise": "its noise",
+    "curve": "the reference's losses",
+    "masks": "checking dropout",
     "plan": "planning",
 }
 

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,16 @@ from orchestrator.runtime.tasks.collectives import measure_collective
 from orchestrator.runtime.tasks.command import run_command
 from orchestrator.runtime.tasks.measure import measure
 from orchestrator.runtime.tasks.plan.plan import plan
+from orchestrator.runtime.tasks.verify.curve import curve
+from orchestrator.runtime.tasks.verify.masks import list_masks
 from orchestrator.runtime.tasks.verify.probe import probe
+
+_CHECKS: dict[str, Callable[[Task, torch.device], Report]] = {
+    "probe": probe,
+    "reference": probe,
+    "curve": curve,
+    "masks": list_masks,
+}
 
 
 def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
@@ -55,7 +65,7 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> Report:
         elif task.kind == "measure":
             report = measure(task, device, started, pace)
         else:
-            report = probe(task, device)
+            report = _CHECKS[task.kind](task, device)
     # No rank may leave while another needs it. The group is not destroyed: the process exits,
     # and tearing NCCL down under a live CUDA graph hangs.
     distributed.barrier(device)

@@ -5,9 +5,6 @@ from pathlib import Path
 import pytest
 from helpers import line_of, model, run_cases
 
-from orchestrator.core.spec import Spec
-from orchestrator.driver.trial import verify
-
 
 def planted(fault, **settings):
     return {"workload": model("planted.build", fault=fault), **settings}
@@ -24,7 +21,7 @@ FAULTY = {
     "gradient": planted("gradient", world_size=2),
 }
 CORRECT = {
-    "shared_a": planted("none", capture="graph", accumulation=2),
+    "shared_a": planted("none", precision="bf16", world_size=2),
     "shared_b": planted("none", world_size=2),
     "random": planted("dropout", capture="graph", world_size=2),
     "advised": planted("sync", capture="harvest"),
@@ -60,6 +57,8 @@ def trials(module_folder):
     others = {
         "sync": planted("sync", capture="graph"),
         "too_big": planted("too_big", world_size=2),
+        "big_batch": planted("big_batch", world_size=2),
+        "big_and_wrong": planted("big_and_wrong", world_size=2),
         "plain_dropout": {"workload": DROPOUT},
         "plain_padded": {**CORRECT["padded"], "capture": "eager", "measure": {"warmup": 2}},
         "ever_new": {"workload": model("brought.ever_new_shapes"), "capture": "graph"},
@@ -84,16 +83,6 @@ def test_a_planted_fault_is_a_mismatch_and_cannot_rank(trials, name, words):
     assert (trial.status, trial.verified) == ("mismatch", False), trial.error
     assert words in trial.error
     assert "samples_per_s" not in trial.metrics
-
-
-@pytest.mark.parametrize(("error", "verified"), [(0.02, True), (0.2, False)])
-def test_a_gradient_that_cancels_once_is_judged_by_its_usual_size(error, verified):
-    def probe(*biases):
-        steps = [{"gradient": {"bias": [bias], "weight": [3.0]}} for bias in biases]
-        return {"steps": steps, "random": False}
-
-    verdict = verify.judge(Spec(precision="bf16"), [probe(1, -1, error)], probe(1, -1, 0.0))
-    assert verdict.verified is verified
 
 
 def test_wrong_gradients_hide_behind_a_right_loss(trials):
@@ -125,14 +114,21 @@ def test_shapes_that_never_recur_are_invalid(trials):
 
 
 def test_the_reference_is_computed_once_for_all_that_share_it(trials):
-    # shared_a is measured and probed, its eager twin is timed, and there is one reference.
-    assert Path("builds.txt").read_text().splitlines().count("none 1") == 4
+    # On one rank: the reference, and its curve of losses.
+    assert Path("builds.txt").read_text().splitlines().count("none 1") == 2
 
 
 def test_a_reference_that_does_not_fit_leaves_the_row_unverified(trials):
     trial = trials["too_big"]
     assert (trial.status, trial.verified) == ("ok", None)
     assert "unverified: the reference run ended as oom" in trial.notes[0]
+
+
+def test_a_reference_that_fits_at_a_smaller_batch_judges_there(trials):
+    trial = trials["big_batch"]
+    assert (trial.verified, trial.metrics["samples_per_step"]) == (True, 16)
+    assert "verified at batch_size=2: plain fp32 on one rank ran out of memory" in trial.notes
+    assert trials["big_and_wrong"].status == "mismatch"
 
 
 def test_a_hazard_is_invalid_with_the_users_line(trials):

@@ -48,7 +48,10 @@ class Net(nn.Module):
         self.first, self.second = nn.Linear(16, 64), nn.Linear(64, 4)
 
     def forward(self, x):
-        bias = WrongSlope.apply(self.first.bias) if self.fault == "gradient" else self.first.bias
+        if self.fault.startswith("big_") and len(x) > 2 and os.environ["WORLD_SIZE"] == "1":
+            torch.empty(2**50)
+        is_wrong = self.fault in ("gradient", "big_and_wrong")
+        bias = WrongSlope.apply(self.first.bias) if is_wrong else self.first.bias
         hidden = F.linear(x, self.first.weight, bias).tanh()
         if self.fault == "dropout":
             hidden = F.dropout(hidden, 0.5) + 0.1 * torch.randn_like(hidden)

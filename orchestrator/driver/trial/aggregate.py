@@ -12,7 +12,7 @@ from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.core.trial import Trial
 from orchestrator.driver.trial import diagnosis, timing
-from orchestrator.driver.trial.verify import Verdict
+from orchestrator.driver.verify.verdict import Verdict
 
 
 @dataclass
@@ -37,8 +37,9 @@ def aggregate(point: Point, evidence: Evidence) -> Trial:
     if evidence.timed:
         trial = _described(trial, spec, evidence.timed[0].by_rank)
     if verdict := evidence.verdict:
-        verification = {"errors": verdict.errors, "reason": verdict.reason}
+        verification = {"errors": verdict.errors, "reason": verdict.reason, **verdict.details}
         trial = replace(trial, verified=verdict.verified, verification=verification)
+        trial = noted(trial, *verdict.notes)
         if verdict.verified is None:
             trial = noted(trial, f"unverified: {verdict.reason}")
     if evidence.cut:
@@ -120,16 +121,21 @@ def _described(trial: Trial, spec: Spec, reports: list[TimedReport]) -> Trial:
         losses=[fmean(step) for step in zip(*losses, strict=False)],
         metrics=metrics,
     )
-    return _of_a_model(trial, cast(list[MeasureReport], reports)) if spec.kind == "model" else trial
+    if spec.kind != "model":
+        return trial
+    return _of_a_model(trial, spec, cast(list[MeasureReport], reports))
 
 
-def _of_a_model(trial: Trial, reports: list[MeasureReport]) -> Trial:
+def _of_a_model(trial: Trial, spec: Spec, reports: list[MeasureReport]) -> Trial:
     analyses, caches = list(map(_analysis, reports)), [r["capture"]["cache"] for r in reports]
     metrics: dict[str, Any] = {
         "setup_time_s": max(report["setup_s"] for report in reports),
         "capture_time_s": max(report["capture"]["seconds"] for report in reports),
         "capture_cache": "cold" if "cold" in caches else caches[0],
     }
+    metrics |= _fed(spec, analyses)
+    if joules := trial.metrics.get("joules_per_sample"):  # ranks reckon with batch_size
+        metrics["joules_per_sample"] = joules * spec.samples_per_step / metrics["samples_per_step"]
     counts = [flops for analysis in analyses if (flops := analysis["flops"]) is not None]
     for kind in ("model", "executed", "elementwise"):
         total = sum(count[kind] for count in counts)
@@ -141,6 +147,17 @@ def _of_a_model(trial: Trial, reports: list[MeasureReport]) -> Trial:
         "peak_source": analyses[0]["peak"]["source"],
     }
     return _with_metrics(replace(trial, capture_used=reports[0]["capture"]["name"]), metrics)
+
+
+def _fed(spec: Spec, analyses: list[Analysis]) -> dict[str, Any]:
+    """Whole numbers stay whole."""
+    samples = fmean(analysis["samples"] for analysis in analyses)
+    tokens = [count for analysis in analyses if (count := analysis["tokens"]) is not None]
+    means = {
+        "samples_per_step": samples * spec.replicas,
+        "tokens_per_sample": fmean(tokens) / samples if tokens else None,
+    }
+    return {k: round(v) if v and math.isclose(v, round(v)) else v for k, v in means.items()}
 
 
 def _analysis(first_run: MeasureReport) -> Analysis:

@@ -1,17 +1,18 @@
 """The life of one trial: measure it, verify it, repeat it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 from orchestrator.core import units
 from orchestrator.core.options import EAGER
-from orchestrator.core.reports import VerifyReport
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome, Task
 from orchestrator.core.trial import Trial
 from orchestrator.driver.scheduler import Request, Script
-from orchestrator.driver.trial import verify
 from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
+from orchestrator.driver.verify.reference import is_reference
+from orchestrator.driver.verify.verdict import Verdict
+from orchestrator.driver.verify.verification import Verification
 from orchestrator.host import fingerprints
 
 
@@ -60,12 +61,12 @@ def _gather(
     yield from _time(spec, 0, evidence, shared=shared)
     so_far = aggregate(point, evidence)
     _check_memory(spec, so_far)
-    to_verify = spec.verify and spec.kind == "model" and not verify.is_reference(spec)
+    to_verify = spec.verify and spec.kind == "model" and not is_reference(spec)
     if (to_verify or spec.measure.repeats > 1) and enough(so_far):
         evidence.cut = True
         return
     if to_verify:
-        evidence.verdict = verdict = yield from _verify(spec, evidence)
+        evidence.verdict = verdict = yield from _verify(spec, evidence, so_far.losses)
         if verdict.verified is False:
             raise _Stopped(Failure("mismatch", str(verdict.reason)))
     for repeat in range(1, spec.measure.repeats):
@@ -88,21 +89,11 @@ def _check_memory(spec: Spec, trial: Trial) -> None:
         raise _Stopped(Failure("oom", f"a rank holds {held}, over max_memory={limit}"))
 
 
-def _verify(spec: Spec, evidence: Evidence) -> Script[verify.Verdict]:
-    plain = Task("reference", verify.reference_of(spec), derandomize=True)
-    reference = yield Request(plain, keep=True)
-    if failure := reference.failure:
-        cause = failure.message.splitlines()[0]
-        return verify.Verdict(None, f"the reference run ended as {failure.status}: {cause}")
-    _check_sources(evidence, reference)
-    expected: VerifyReport = reference.reports[0]
-    task = Task("probe", spec, derandomize=expected["dropout"] or expected["random"])
-    probes = (yield from _run(Request(task), evidence)).by_rank
-    if (verdict := verify.judge(spec, probes, expected)).verified:
-        return verdict
-    jittered = replace(plain, kind="noise", jitter=verify.rounding_of(spec).name)
-    noise = yield Request(jittered, keep=True)
-    return verify.judge(spec, probes, expected, noise.reports.get(0))
+def _verify(spec: Spec, evidence: Evidence, losses: list[float]) -> Script[Verdict]:
+    verification = Verification(
+        spec, lambda task: _run(Request(task), evidence), partial(_check_sources, evidence)
+    )
+    return (yield from verification.run(losses))
 
 
 def _run(request: Request, evidence: Evidence) -> Script[Outcome]:

@@ -100,7 +100,7 @@ def _slowest(paces: list[Pace]) -> Pace:
 
 
 def _rates(spec: Spec, step_time: float, metrics: dict[str, Any]) -> dict[str, Any]:
-    rate, tokens = spec.samples_per_step / step_time, metrics.get("tokens_per_sample")
+    rate, tokens = metrics["samples_per_step"] / step_time, metrics.get("tokens_per_sample")
     rates = {
         "samples_per_s": rate,
         "samples_per_s_per_device": rate / spec.world_size,

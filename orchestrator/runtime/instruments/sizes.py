@@ -6,7 +6,3 @@ from orchestrator.runtime.trainer import Trainer
 
 def parameters(trainer: Trainer, timing: Timing) -> int:
     return sum(shape.numel() for shape in trainer.layout.shapes.values())
-
-
-def tokens_per_sample(trainer: Trainer, timing: Timing) -> int | None:
-    return trainer.workload.tokens_per_sample

@@ -1,7 +1,6 @@
 """The FLOPs of one replica's step, however its model is laid out."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,23 +8,23 @@ import torch
 
 from orchestrator.runtime.backend.failures import is_out_of_memory, needs_values
 from orchestrator.runtime.backend.torch_private import fake_tensors
-from orchestrator.runtime.backend.trees import map_tensors, shapes_of
+from orchestrator.runtime.backend.trees import map_tensors
 from orchestrator.runtime.builder import build
 from orchestrator.runtime.flops.counter import FlopCount, count_flops
+from orchestrator.runtime.instruments.census import Census
 from orchestrator.runtime.model.feed import to_device
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.mesh import unsharded
 from orchestrator.runtime.trainer import Trainer
 
 
-def flops_of_replica(trainer: Trainer, timed: range, notes: list[str]) -> dict[str, int] | None:
+def flops_of_replica(trainer: Trainer, census: Census, notes: list[str]) -> dict[str, int] | None:
     """The mean over the timed steps. A replica's first rank reports them, and the rest zeros."""
-    totals = Counter(model=0, executed=0, elementwise=0)
+    kinds, examples = ("model", "executed", "elementwise"), census.examples
     if trainer.dims.asked_for:
         _ = trainer.dims.alone  # all ranks make it together
     if any(index for axis, index in trainer.dims.position.items() if axis != "data"):
-        return totals
-    examples, occurrences = _shapes_seen(trainer, timed)
+        return dict.fromkeys(kinds, 0)
     try:
         counts = (
             _count_whole(trainer, examples) if trainer.shards else _count(trainer.recipe, examples)
@@ -35,10 +34,9 @@ def flops_of_replica(trainer: Trainer, timed: range, notes: list[str]) -> dict[s
             raise
         notes.append("FLOPs were not counted: the eager pass ran out of memory")
         return None
-    for count, times in zip(counts, occurrences, strict=True):
-        totals.update({kind: times * getattr(count, kind) for kind in totals})
     notes += uncounted_note([name for count in counts for name in count.uncounted])
-    return {kind: round(total / len(timed)) for kind, total in totals.items()}
+    pairs = list(zip(counts, census.occurrences, strict=True))
+    return {kind: round(sum(times * getattr(c, kind) for c, times in pairs)) for kind in kinds}
 
 
 def count_micro_batch(recipe: Recipe, batch: Any) -> FlopCount:
@@ -51,19 +49,6 @@ def count_micro_batch(recipe: Recipe, batch: Any) -> FlopCount:
 def uncounted_note(names: list[str]) -> list[str]:
     listed = ", ".join(sorted(set(names)))
     return [f"FLOPs leave out {listed}: no formula is known"] if names else []
-
-
-def _shapes_seen(trainer: Trainer, timed: range) -> tuple[list[Any], list[int]]:
-    """One batch of each shape among the timed steps, and how often each shape came."""
-    examples: dict[Hashable, Any] = {}
-    occurrences = Counter[Hashable]()
-    feed = trainer.new_feed()
-    for step in range(timed.stop):
-        for batch in feed.take(step):
-            if step in timed:
-                examples.setdefault(shapes := shapes_of(batch), batch)
-                occurrences[shapes] += 1
-    return list(examples.values()), list(occurrences.values())
 
 
 def _count(

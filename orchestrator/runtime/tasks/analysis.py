@@ -8,6 +8,8 @@ from typing import Any
 from orchestrator.core.metrics import METRICS
 from orchestrator.core.reports import Analysis, Profile
 from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.instruments.census import take_census
+from orchestrator.runtime.instruments.loss_notes import uneven_means, untrained_parameters
 from orchestrator.runtime.instruments.memory import measure_memory
 from orchestrator.runtime.instruments.modules import profile_model
 from orchestrator.runtime.instruments.operators import profile_step
@@ -30,10 +32,18 @@ def read_instruments(trainer: Trainer, timing: Timing) -> dict[str, Any]:
 def analyse(trainer: Trainer, timing: Timing) -> Analysis:
     memory = measure_memory(trainer)
     profile = _profile(trainer) if trainer.spec.profile else None
-    flops = flops_of_replica(trainer, timing.steps, timing.notes)
+    census = take_census(trainer, timing.steps)
+    timing.notes += census.notes + untrained_parameters(trainer)
+    timing.notes += uneven_means(trainer, timing.steps, shapes_vary=len(census.examples) > 1)
+    flops = flops_of_replica(trainer, census, timing.notes)
     distributed.barrier(trainer.device)  # a peak is measured with the other ranks at rest
     return Analysis(
-        flops=flops, memory=memory, peak=peak_of(trainer.spec, trainer.device), profile=profile
+        samples=census.samples,
+        tokens=census.tokens,
+        flops=flops,
+        memory=memory,
+        peak=peak_of(trainer.spec, trainer.device),
+        profile=profile,
     )
 
 

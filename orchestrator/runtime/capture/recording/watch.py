@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from functools import cache, partial
 from operator import attrgetter, getitem, is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -32,6 +32,7 @@ from orchestrator.runtime.backend.torch_private import (
 from orchestrator.runtime.backend.trees import PLAIN
 from orchestrator.runtime.capture.recording.hazards import lacks_fixed_memory
 
+T = TypeVar("T")
 _DEEPEST = 4
 _LARGEST_CONTAINER = 256
 _MISSING = object()
@@ -64,6 +65,10 @@ class Slot(NamedTuple):
             return len(self.holder) if self.key is None else self.holder[self.key]
         except (LookupError, ValueError):
             return _MISSING
+
+    def can_take(self, value: Any) -> bool:
+        """Whether `write` could put a value back that was read from it."""
+        return self.key is not None and value is not _MISSING and self.read() is not _MISSING
 
     def write(self, value: Any) -> None:
         if isinstance(self.owner, type):
@@ -137,6 +142,9 @@ class Watch:
         """Whether one has moved, has been frozen or thawed, or has other hooks."""
         hooks = self._current_gradient_hooks()
         return self._tensor_facts() != self._facts or hooks != self._gradient_hooks
+
+    def held(self, kind: type[T]) -> list[T]:
+        return list({id(v): v for v in self._values if isinstance(v, kind)}.values())
 
     def has(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensor_ids

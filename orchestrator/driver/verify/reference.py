@@ -1,0 +1,55 @@
+"""The spec of a trial's reference, and smaller ones for when that does not fit in memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from orchestrator.core.options import CPU, EAGER, FP32
+from orchestrator.core.spec import Measure, Spec
+
+
+class Pair(NamedTuple):
+    trial: Spec
+    reference: Spec
+    # What was changed to make the reference fit.
+    concession: str | None = None
+
+
+def is_reference(spec: Spec) -> bool:
+    plain = spec.capture_mode is EAGER and spec.number_format is FP32 and spec.world_size == 1
+    return plain and not spec.checkpointing and not spec.sharded
+
+
+def reference_of(spec: Spec) -> Spec:
+    """The same training on one rank. Settings that cannot matter are reset, so trials share it."""
+    return replace(
+        spec.on_one_rank(),
+        accumulation=spec.accumulation * spec.replicas,
+        global_batch=None,
+        nodes=None,
+        placement=replace(spec.placement, exclusive=False),
+        precision=FP32.name,
+        master_weights=False,
+        checkpointing=False,
+        measure=Measure(),
+        peak_tflops=None,
+        labels={},
+    )
+
+
+def pairs_for(spec: Spec) -> Iterator[Pair]:
+    """The most faithful first."""
+    whole = reference_of(spec)
+    yield Pair(spec, whole)
+    if spec.mode == "train":
+        yield Pair(spec, replace(whole, checkpointing=True), "with a checkpointed reference")
+    # Batch norm needs two samples.
+    sizes = {spec.batch_size // 2, spec.batch_size // 8, 2, 1} & set(range(1, spec.batch_size))
+    for size in sorted(sizes, reverse=True):
+        smaller = replace(spec, batch_size=size, global_batch=None)
+        yield Pair(smaller, reference_of(smaller), f"at batch_size={size}")
+    if spec.on_gpus:
+        smaller = replace(spec, batch_size=min(spec.batch_size, 2), global_batch=None)
+        placement = replace(whole.placement, accelerator=None)
+        on_host = replace(reference_of(smaller), device=CPU.name, placement=placement)
+        yield Pair(smaller, on_host, f"against the CPU, at batch_size={smaller.batch_size}")

@@ -1,0 +1,15 @@
+"""What a verification has found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Verdict:
+    verified: bool | None
+    reason: str | None = None
+    # The largest relative error of each quantity.
+    errors: dict[str, float] = field(default_factory=dict)
+    # Further keys of a row's `verification`, and notes for the row.
+    details: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
