@@ -43,8 +43,10 @@ class Ranked(Sequence[Trial]):
 
     @cached_property
     def contenders(self) -> list[Trial]:
-        """The trials that were measured in full and meet the limits."""
-        return [trial for trial in self if self._scores.get(trial.id) and trial.stage != "cut"]
+        """The trials that were measured in full and meet the limits, and may be trusted."""
+        able = [t for t in self if self._scores.get(t.id) and t.stage != "cut"]
+        able = [trial for trial in able if not trial.failed_comparison]
+        return [trial for trial in able if not trial.is_in_doubt] or able
 
     @property
     def best(self) -> Trial | None:
@@ -99,7 +101,8 @@ class Ranked(Sequence[Trial]):
         gap = self.against_best(trial)
         return gap.low is not None and (not gap.is_not_one or gap.value > 1 - _TOO_SMALL_TO_MATTER)
 
-    def _rank(self, trial: Trial) -> tuple[bool, bool, bool, list[float]]:
+    def _rank(self, trial: Trial) -> tuple[tuple[bool, ...], list[float]]:
         scores = self._scores.get(trial.id)
         order = scores or [trial.metrics.get("samples_per_s") or 0.0]
-        return trial.status != "ok", not scores, trial.stage == "cut", [-score for score in order]
+        flaws = trial.failed_comparison, trial.stage == "cut", trial.is_in_doubt
+        return (trial.status != "ok", not scores, *flaws), [-score for score in order]

@@ -7,6 +7,8 @@ from orchestrator.core.task import Status
 
 # Statuses that describe the configuration itself, so that running it again would not help.
 FINDINGS = ("ok", "invalid", "oom", "mismatch")
+# Rows from before `verification["failed"]` say it only in their reason.
+_FAILED_IN_FORMAT_1 = "it draws random numbers"
 
 
 @dataclass
@@ -35,6 +37,17 @@ class Trial:
 
     def to_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether verification was tried, and came to no verdict."""
+        return self.verified is None and bool(self.verification.get("reason"))
+
+    @property
+    def failed_comparison(self) -> bool:
+        """It differs from the reference, though that proves no fault."""
+        reason = self.verification.get("reason") or ""
+        return bool(self.verification.get("failed")) or reason.startswith(_FAILED_IN_FORMAT_1)
 
     def by_run(self, rate: float) -> list[float]:
         """What each run alone would have made of a rate that the median run gives."""

@@ -109,6 +109,8 @@ def _reach(trial: Trial) -> float | None:
 
 def _obstacle(results: Ranked, trial: Trial) -> str | None:
     reason = trial.runs and results.study.obstacle(trial.metrics)
+    if trial.runs and not reason and trial.is_in_doubt and trial not in results.contenders:
+        reason = "it differs from the reference" if trial.failed_comparison else "it is unverified"
     return f"cannot win: {reason}" if reason else None
 
 
@@ -134,7 +136,7 @@ def _answer(results: Ranked, names: list[str]) -> list[str]:
     else:
         title = described(metric).title or metric
         lead = f"Best: {names[0]}, {title} {figure}" if names[0] else f"{title}: {figure}"
-    lines = [lead + (", verified against eager fp32 (✓)." if best.verified else ".")]
+    lines = [f"{lead}{_standing(best)}."]
     base, speedup = results.baseline, results.speedup(best)
     if base and speedup and base is not best:
         row = number[base.id]
@@ -146,6 +148,20 @@ def _answer(results: Ranked, names: list[str]) -> list[str]:
         rows = _numbers([number[trial.id] for trial in results.front])
         lines.append(f"No trial beats {rows} (*) in both objectives.")
     return lines
+
+
+def _standing(best: Trial) -> str:
+    if best.verified:
+        return ", verified against eager fp32 (✓)"
+    if best.is_in_doubt:
+        return ", not verified: no trial that can win could be"
+    if not best.capture_used:  # it is no model
+        return ""
+    return (
+        ", the eager fp32 reference"
+        if best.config.get("verify")
+        else ", not verified (verify=false)"
+    )
 
 
 def _numbers(rows: list[int]) -> str:

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -20,6 +21,7 @@ from orchestrator.core.study import Study
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.driver.search.grid import run_sweep
 from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
+from orchestrator.report.ranking import ranking
 
 TRIES = 3000
 
@@ -183,3 +185,41 @@ def timed_run(steps):
         silence=None,
     )
     return Outcome({0: report})
+
+
+def row(id_, seconds, verified=None, verify=True, **verification):
+    trial = measured(id_, seconds, verify=verify, labels={"name": id_})
+    return replace(trial, capture_used="eager", verified=verified, verification=verification)
+
+
+ROWS = {
+    "failed": row("failed", 1, reason="it differs", failed=True),
+    "old": row("old", 2, reason="it draws random numbers, which differ between precisions"),
+    "doubted": row("doubted", 3, reason="the reference run ended as oom"),
+    "unasked": row("unasked", 4, verify=False),
+    "verified": row("verified", 5, True, reason=None),
+    "reference": row("reference", 6),
+}
+STANDING = {
+    "unasked": "not verified (verify=false).",
+    "verified": "verified against eager fp32 (✓).",
+    "reference": "the eager fp32 reference.",
+    "doubted": "not verified: no trial that can win could be.",
+}
+
+
+@given(st.lists(st.sampled_from(list(ROWS)), min_size=1, unique=True))
+def test_a_doubted_row_wins_only_by_default_and_a_failed_one_never(names):
+    results = Results(ROWS[name] for name in names)
+    winner = next((name for name in STANDING if name in names), None)
+    assert (results.best and results.best.id) == winner
+    assert winner in (None, results[0].id)
+    assert ranking(results).answer[0].endswith(STANDING.get(winner, "No trial can win."))
+
+
+def test_a_reported_metric_is_not_taken_for_a_timing_by_its_name():
+    trials = [measured(id_, 1.0, 1.5, 2.0) for id_ in "ab"]
+    for trial, reward in zip(trials, (10, 8.5), strict=True):
+        trial.metrics["reported"] = {"reward_per_step": reward}
+    results = Results(trials, study=Study(objectives=["max:reward_per_step"]))
+    assert (results.best.id, results.ties) == ("a", [])

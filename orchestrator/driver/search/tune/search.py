@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.core.errors import ConfigError, suggest
 from orchestrator.core.options import FUSED
 from orchestrator.core.space import Place, Space
-from orchestrator.core.spec import Point, settings_of
+from orchestrator.core.spec import Point, Spec, settings_of
 from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
@@ -146,7 +146,8 @@ class Search:
                 steps = self._base.measure.warmup + self._base.measure.steps
                 run = trial.metrics.get("setup_time_s", 0) + steps * trial.metrics["step_time_s"]
                 self._seconds = max(_FEWEST_SECONDS, _RUNS_WORTH * run)
-        self._proposer.tell(place, self._study.scores(trial.metrics) if trial.runs else [])
+        can_win = trial.runs and not trial.failed_comparison
+        self._proposer.tell(place, self._study.scores(trial.metrics) if can_win else [])
 
     def _check_the_metrics(self, trial: Trial) -> None:
         """Else the whole budget would go before a mistyped name showed."""
@@ -180,7 +181,7 @@ class Search:
         )
 
     def _has_the_base_batch(self, trial: Trial) -> bool:
-        return trial.metrics.get("samples_per_step") == self._base.samples_per_step
+        return Spec.from_config(trial.config).samples_per_step == self._base.samples_per_step
 
     def _is_a_clear_loser(self, trial: Trial) -> bool:
         mine = self._study.scores(trial.metrics)
