@@ -10,21 +10,40 @@ from orchestrator.core.trial import Trial
 
 
 class Correction(NamedTuple):
-    affects: Callable[[Spec], bool]
+    affects: Callable[[Spec, Trial], bool]
     reason: str
 
 
 # Only ever append.
 CORRECTIONS = (
     Correction(
-        lambda spec: spec.capture_mode.replays_whole_step,
+        lambda spec, _: spec.capture_mode.replays_whole_step,
         "it is from a version that refused more models, and replayed checkpointed dropout wrongly",
     ),
     Correction(
-        lambda spec: (
+        lambda spec, _: (
             spec.capture_mode is COMPILE and not (spec.sharded or spec.capture_options.blocks)
         ),
         "it is from a version that left the loss uncompiled",
+    ),
+    Correction(
+        lambda _, trial: trial.status == "mismatch" or trial.is_in_doubt,
+        "it is from a version whose reference could get other batches, draws and state",
+    ),
+    Correction(
+        lambda spec, _: spec.sharded or spec.checkpointing,
+        "it is from a version that shared dropout masks, moved recomputed statistics twice, and "
+        "compared less",
+    ),
+    Correction(
+        lambda _, trial: (
+            bool(trial.metrics.get("input_wait_s")) or "DataLoader" in str(trial.error)
+        ),
+        "it is from a version that replaced a loader's sampler and class",
+    ),
+    Correction(
+        lambda spec, _: spec.kind == "command" and bool(spec.workload.get("pattern")),
+        "it is from a version that passed over steps with a number such as 1,280",
     ),
 )
 
@@ -37,4 +56,4 @@ def stamped(trial: Trial) -> Trial:
 
 def why_outdated(trial: Trial, spec: Spec) -> str | None:
     missed = CORRECTIONS[trial.environment.get("corrections", 0) :] if trial.environment else ()
-    return next((correction.reason for correction in missed if correction.affects(spec)), None)
+    return next((each.reason for each in missed if each.affects(spec, trial)), None)
