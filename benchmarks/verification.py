@@ -1,0 +1,112 @@
+"""How many planted faults verification catches, and how many correct trials it doubts."""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from architectures import ARCHITECTURES
+from common import HERE, check, finish
+from harness.cases import model, run_cases
+
+CORRECT = {
+    "ddp": {"world_size": 2, "parallel": {"find_unused": True}},
+    "bf16": {"precision": "bf16"},
+    "checkpointing": {"checkpointing": True},
+    "graph": {"capture": "graph"},
+}
+# The defaults, since the whole curve of losses is compared.
+STEPS = {"measure": {"warmup": 5, "steps": 20}}
+
+
+def architecture(case):
+    return ARCHITECTURES[case]()
+
+
+def line_of(trial):
+    return " ".join((trial.error or trial.verification.get("reason") or "").split())[:400]
+
+
+def catch_faults(names):
+    from faults import FAULTS
+
+    names = names or list(FAULTS)
+    cases = {
+        f"{name}_{precision}": FAULTS[name].settings
+        | {"workload": model("faults.build", fault=name), "precision": precision}
+        for name in names
+        for precision in ("fp32", "bf16")
+    }
+    trials, caught = run_cases(cases, "ray.num_cpus=2"), Counter()
+    for name in names:
+        for precision in ("fp32", "bf16"):
+            trial = trials[f"{name}_{precision}"]
+            caught[precision] += trial.status == "mismatch"
+            verdict = "caught" if trial.status == "mismatch" else f"MISSED ({trial.status})"
+            print(f"      {FAULTS[name].kind}, {name}, {precision}: {verdict}. {line_of(trial)}")
+    for precision, least in (("fp32", 1.0), ("bf16", 0.9)):
+        what = f"{precision}: {caught[precision]} of {len(names)} faults caught"
+        check(what, caught[precision] / len(names), at_least=least)
+
+
+def pass_correct_trials(workloads):
+    cases = {
+        f"{name}_{setting}": {"workload": workload, **settings, **STEPS}
+        for name, workload in workloads.items()
+        for setting, settings in CORRECT.items()
+    }
+    # It never runs, but with it the sweep imports transformers once, and not in every run.
+    idle = {"idle": {"workload": ("hf", {"name": "none"}), "parallel": {"tensor": 2}}}
+    trials, tally = run_cases(cases | idle, "ray.num_cpus=2"), Counter()
+    for name, trial in ((name, trials[name]) for name in cases):
+        verdict = {True: "verified", None: "unverified"}.get(trial.verified)
+        verdict = verdict if trial.status == "ok" else trial.status
+        tally[verdict] += 1
+        tally["with the whole curve"] += trial.verification.get("curve_steps") == 25
+        if verdict != "verified":
+            print(f"      {name}: {verdict}. {line_of(trial)}")
+    print(f"      {len(cases)} trials: " + ", ".join(f"{n} {kind}" for kind, n in tally.items()))
+    ran = tally["verified"] + tally["unverified"] + tally["mismatch"]
+    check("false mismatches", tally["mismatch"], at_most=0)
+    check(f"unverified, of the {ran} that ran", tally["unverified"] / ran, at_most=0.05)
+
+
+def cases_in(file):
+    """A module's `build(case)` makes each of its public functions that take no argument."""
+    sys.path.insert(0, str(file.parent))
+    functions = inspect.getmembers(importlib.import_module(file.stem), inspect.isfunction)
+    return {
+        name: model(f"{file.stem}.build", case=name)
+        for name, function in functions
+        if function.__module__ == file.stem and name[0] != "_"
+        if not inspect.signature(function).parameters
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=("all", "faults", "correct"), default="all")
+    parser.add_argument(
+        "--only", type=lambda text: text.split(","), help="faults or models, as a,b"
+    )
+    parser.add_argument(
+        "--cases", type=Path, help="a module of workloads, in the scoreboard's place"
+    )
+    flags = parser.parse_args()
+    workloads = {name: model("verification.architecture", case=name) for name in ARCHITECTURES}
+    workloads = cases_in(flags.cases.resolve()) if flags.cases else workloads
+    sys.path.append(str(HERE))
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if flags.part != "correct":
+            catch_faults(flags.only)
+        if flags.part != "faults":
+            pass_correct_trials({name: workloads[name] for name in flags.only or workloads})
+    finish()
+
+
+if __name__ == "__main__":
+    main()
