@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+from itertools import zip_longest
 from typing import Any
 
 from orchestrator.core.errors import OrchestratorError
@@ -26,13 +27,14 @@ class StepLog:
         """Returns whether the line reports a step."""
         plain, field = _COLOUR.sub("", line), self._program.field
         found = self._fields(line) or self._fields(plain)
-        if found.get(field) is None:
-            return False
         numbers = {name: n for name, value in found.items() if (n := _number(value)) is not None}
         if field not in numbers:
-            raise OrchestratorError(
-                f"the program reported a step with {field} = {found[field]!r}, which is no number"
-            )
+            # Without a digit it is no measurement, as in a progress bar's first line.
+            if isinstance(text := found.get(field), str) and re.search(r"\d", text):
+                raise OrchestratorError(
+                    f"the program reported a step with {field} = {text!r}, which is no number"
+                )
+            return False
         tag = _RANK.search(plain)
         self._by_rank.setdefault(float(tag[1]) if tag else numbers.get("rank"), []).append(numbers)
         return True
@@ -41,8 +43,8 @@ class StepLog:
         """Where a launcher relays several ranks, each step is that of its slowest."""
         sign = -1 if self._program.unit == "samples_per_s" else 1
         return [
-            max(ranks, key=lambda numbers: sign * numbers[self._program.field])
-            for ranks in zip(*self._by_rank.values(), strict=False)
+            max(filter(None, ranks), key=lambda numbers: sign * numbers[self._program.field])
+            for ranks in zip_longest(*self._by_rank.values())
         ]
 
     def _fields(self, line: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def test_a_number_that_could_be_misread_is_an_error(text):
 
 def test_records_are_found_among_other_text():
     lines = ['3/9 [00:01]{"t": 1} done', "{'t': 2, 'note': None}", "{broken", '{"t": null}', "{1}"]
-    assert values(lines) == [1, 2]
+    assert values([*lines, '{"t": "?"}']) == [1, 2]
 
 
 @pytest.mark.parametrize(("unit", "slowest"), [("s", [2, 4]), ("samples_per_s", [1, 3])])
