@@ -1,5 +1,6 @@
 """The runs that verify one trial, in order."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -44,12 +45,14 @@ class Verification:
         # For the trial, and for the reference.
         self._ours, self._theirs = Check(), Check(replicas=spec.replicas)
         self._notes: list[str] = []
+        # Whether there is a difference that rounding has not yet explained.
+        self._differs = False
 
     def run(self, timed_losses: list[float]) -> Script[Verdict]:
         try:
             verdict = yield from self._verify(timed_losses)
         except _NoVerdict as error:
-            return Verdict(None, str(error))
+            return Verdict(None, str(error), details={"failed": self._differs})
         return replace(verdict, notes=self._notes if verdict.verified else [])
 
     def _verify(self, timed_losses: list[float]) -> Script[Verdict]:
@@ -61,8 +64,11 @@ class Verification:
             if fault := _fault_in_batches(probes, expected):
                 return Verdict(False, fault)
             probes, expected = yield from self._on_the_trials_batches(probes, expected)
+        if not all(math.isfinite(step.get("loss", 0.0)) for step in expected["steps"]):
+            return Verdict(None, "the reference's loss is not finite")
         spec, jittered = self._pair.trial, list[VerifyReport]()
         while (found := judge(spec, probes, expected, jittered)).problems:
+            self._differs = True
             if len(jittered) == _MOST_JITTERS:
                 return (yield from self._mismatch(found, probes, expected))
             jittered.append((yield from self._reference(jitter=self._jitter(len(jittered)))))
@@ -180,8 +186,13 @@ class Verification:
         # A loss scaler skips the first steps, and the reference does not.
         if differs or not losses or spec.number_format.scales_loss:
             return Verdict(True, None, found.errors, {"curve_steps": 0})
-        curve, jittered = (yield from self._curve()), list[list[float]]()
+        try:
+            curve, jittered = (yield from self._curve()), list[list[float]]()
+        except _NoVerdict as error:
+            self._notes.append(f"the curve of losses was not compared: {error}")
+            curve, jittered = [], []
         while (late := judge_curve(spec, losses, curve, jittered)).problems:
+            self._differs = True
             if len(jittered) == _MOST_JITTERS:
                 late.errors |= found.errors
                 return _explained(late.problems[0], late, None, "", explain.cause_of_curve(spec))
