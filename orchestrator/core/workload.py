@@ -25,7 +25,7 @@ class Workload:
         infer: `infer(model, batch)` is what `mode=infer` runs in place of `loss`.
         blocks: The repeated submodules, for checkpointing and per-block compilation.
             By default, the members of its outermost `nn.Sequential`s and `nn.ModuleList`s.
-        tokens_per_sample: Adds tokens a second to the results.
+        tokens_per_sample: Adds tokens a second to the results, if batches have no `input_ids`.
         stages: The submodules, in order of execution, that a pipeline divides among its stages.
             By default, the blocks.
         rules: What `parallel.rules` is when the user gives none. They are trusted to leave

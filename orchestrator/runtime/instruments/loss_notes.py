@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from orchestrator.core import units
 from orchestrator.runtime.backend import distributed
+from orchestrator.runtime.backend.failures import is_out_of_memory
 from orchestrator.runtime.backend.torch_private import local
 from orchestrator.runtime.capture.recording.hazards import Location, current_location
 from orchestrator.runtime.flops.counter import uncaptured
@@ -39,18 +40,27 @@ def uneven_means(trainer: Trainer, timed: range, *, shapes_vary: bool) -> list[s
     spec = trainer.spec
     if trainer.optimizer is None or spec.accumulation * spec.replicas == 1:
         return []
-    with trainer.rewound(timed.start):
-        for _ in range(_MOST_STEPS):
-            with uncaptured(), _Counts() as counts:
-                trainer.advance()
-            seen = counts.by_micro_batch(spec.accumulation), counts.may_vary or shapes_vary
-            by_rank = distributed.gathered(seen)
-            pairs = set().union(*(found for found, _ in by_rank))
-            if len(pairs) > len({place for place, _ in pairs}):
-                return [_UNEVEN_MEAN]
-            if not any(may_vary for _, may_vary in by_rank):
-                break
-    return []
+    try:
+        with trainer.rewound(timed.start):
+            return [_UNEVEN_MEAN] if _counts_differ(trainer, shapes_vary) else []
+    except Exception as error:
+        if spec.world_size > 1 or not is_out_of_memory(error):  # other ranks would wait for ever
+            raise
+        return ["the loss was not checked for a mean over tokens: the eager pass ran out of memory"]
+
+
+def _counts_differ(trainer: Trainer, shapes_vary: bool) -> bool:
+    for _ in range(_MOST_STEPS):
+        with uncaptured(), _Counts() as counts:
+            trainer.advance()
+        seen = counts.by_micro_batch(trainer.spec.accumulation), counts.may_vary or shapes_vary
+        by_rank = distributed.gathered(seen)
+        pairs = set().union(*(found for found, _ in by_rank))
+        if len(pairs) > len({place for place, _ in pairs}):
+            return True
+        if not any(may_vary for _, may_vary in by_rank):
+            break
+    return False
 
 
 class _Counts(TorchFunctionMode):
@@ -79,8 +89,7 @@ class _Counts(TorchFunctionMode):
 
     def _count(self, name: str, args: Any, kwargs: dict[str, Any]) -> float | None:
         if name in ("nll_loss", "cross_entropy"):
-            target = local(args[1])
-            if kwargs["reduction"] != "mean" or target.is_floating_point():
+            if kwargs.get("reduction") != "mean" or (target := local(args[1])).is_floating_point():
                 return None
             counted = int((target != kwargs["ignore_index"]).sum())
             self.may_vary |= counted < target.numel()

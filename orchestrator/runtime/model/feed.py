@@ -11,6 +11,7 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import distributed, seeds
+from orchestrator.runtime.backend.torch_private import real_tensors
 from orchestrator.runtime.backend.trees import Tree, map_tensors
 from orchestrator.runtime.model.batches import digest_of
 from orchestrator.runtime.model.loading import Loader
@@ -99,7 +100,8 @@ def sample_batch(workload: Workload, size: int) -> Any:
     """Some batch of that size, with no loader's workers started."""
     if workload.batch:
         return workload.batch(size, torch.Generator().manual_seed(0))
-    with seeds.preserved(torch.device("cpu"), host_too=True):
+    # A loader reads its seed from a tensor, which cannot be a plan's fake one.
+    with real_tensors(), seeds.preserved(torch.device("cpu"), host_too=True):
         return Loader(workload.data, size, 0).sample()
 
 

@@ -78,7 +78,7 @@ class Loader:
             yield next(batches), None if self.own_batches else self._size
 
     def sample(self) -> Any:
-        """Some batch. It starts no worker and draws no order, which a plan could not do."""
+        """Some batch. It starts no worker, and reads no sampler that it can do without."""
         own = self._loader
         plain = Loader(loader_with(own, num_workers=0, pin_memory=False), self._size, self._seed)
         if self.is_stream:
