@@ -4,14 +4,20 @@ import argparse
 import contextlib
 import importlib
 import inspect
+import os
 import sys
 import tempfile
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
+import models
 from architectures import ARCHITECTURES
 from common import HERE, check, finish
 from harness.cases import model, run_cases
+
+from orchestrator.runtime.backend.cpu import resident_set_peak
 
 CORRECT = {
     "ddp": {"world_size": 2, "parallel": {"find_unused": True}},
@@ -75,9 +81,37 @@ def pass_correct_trials(workloads):
     check(f"unverified, of the {ran} that ran", tally["unverified"] / ran, at_most=0.05)
 
 
+def large(log):
+    """300M parameters. Each of its runs keeps writing down the most memory that it has held."""
+
+    def watch():
+        while True:
+            Path(log, str(os.getpid())).write_text(str(resident_set_peak(os.getpid())))
+            time.sleep(0.2)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return models.deep_mlp(width=4096, depth=18)
+
+
+def weigh_verifying():
+    for name, settings in (("bf16", {"precision": "bf16"}), ("ddp", {"world_size": 2})):
+        Path(name).mkdir()
+        case = {"workload": model("verification.large", log=name), **settings}
+        trial = run_cases({name: case | {"measure": {"steps": 1}}}, "ray.num_cpus=2")[name]
+        assert trial.verified, line_of(trial)
+        bare = trial.metrics["peak_reserved_bytes"]
+        # The timed run's ranks end first.
+        logs = sorted(Path(name).iterdir(), key=os.path.getmtime)[trial.config["world_size"] :]
+        peaks = [int(log.read_text() or 0) for log in logs]
+        sizes = ", ".join(f"{peak / 1e9:.2f}" for peak in peaks)
+        print(f"      {name}: a bare step holds {bare / 1e9:.2f} GB; verifying, {sizes}")
+        check(f"{name}: memory of verifying / of the bare step", max(peaks) / bare, at_most=1.3)
+
+
 def cases_in(file):
     """A module's `build(case)` makes each of its public functions that take no argument."""
     sys.path.insert(0, str(file.parent))
+    sys.modules.pop(file.stem, None)  # one of the benchmarks' own may have its name
     functions = inspect.getmembers(importlib.import_module(file.stem), inspect.isfunction)
     return {
         name: model(f"{file.stem}.build", case=name)
@@ -89,7 +123,7 @@ def cases_in(file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=("all", "faults", "correct"), default="all")
+    parser.add_argument("--part", choices=("all", "faults", "correct", "memory"), default="all")
     parser.add_argument(
         "--only", type=lambda text: text.split(","), help="faults or models, as a,b"
     )
@@ -101,10 +135,12 @@ def main():
     workloads = cases_in(flags.cases.resolve()) if flags.cases else workloads
     sys.path.append(str(HERE))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        if flags.part != "correct":
+        if flags.part in ("all", "faults"):
             catch_faults(flags.only)
-        if flags.part != "faults":
+        if flags.part in ("all", "correct"):
             pass_correct_trials({name: workloads[name] for name in flags.only or workloads})
+        if flags.part in ("all", "memory"):
+            weigh_verifying()
     finish()
 
 
