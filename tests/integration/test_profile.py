@@ -183,3 +183,12 @@ def test_the_module_tree_attributes_flops_and_time(device):
     assert net.first.weight.grad is None
     assert net.layers[1].num_batches_tracked == 0
     assert not net.first._forward_hooks
+
+
+@pytest.mark.slow
+def test_a_compiled_steps_products_are_not_taken_for_memory_traffic(folder):
+    case = {"workload": ("mlp", {"width": 1024}), "batch_size": 256, "capture": "fused"}
+    trial = run_cases({"fused": case}, "profile=true", "verify=false")["fused"]
+    assert trial.profile["bound"] == "compute", trial.profile["diagnosis"]
+    seconds = {operator["name"]: operator["seconds"] for operator in trial.profile["operators"]}
+    assert seconds["aten::mm"] + seconds["aten::addmm"] > seconds["compiled kernels"]

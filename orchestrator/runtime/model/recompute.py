@@ -30,8 +30,10 @@ def recompute(block: nn.Module) -> None:
 def _checkpointed(
     buffers: "_Buffers", forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    # The compiler takes writes out of what it recomputes.
-    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    args, kwargs = tuple(map(_unless_cache, args)), {k: _unless_cache(v) for k, v in kwargs.items()}
+    if torch.compiler.is_dynamo_compiling():  # it takes writes out of what it recomputes
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     saved, draws, runs = buffers.save(), seeds.library_states(), 0
 
@@ -42,6 +44,12 @@ def _checkpointed(
             return forward(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+
+def _unless_cache(argument: Any) -> Any:
+    """A decoder of transformers would add its keys and values to a new cache twice."""
+    is_cache = not isinstance(argument, Tensor) and hasattr(argument, "get_seq_length")
+    return None if is_cache and argument.get_seq_length() == 0 else argument
 
 
 class _Buffers:
