@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from orchestrator.runtime.backend.torch_private import has_values
+
 # In elements. Matrix kernels slow down on weights that are not aligned.
 _ALIGNMENT = 64
 _ROW = 1024
@@ -44,6 +46,8 @@ class Flat:
 
     def _part(self, start: int, like: Tensor) -> Tensor:
         """With a storage of its own over the same bytes, so that savers take it to be separate."""
+        if not has_values(self.whole):  # in a plan, where a storage cannot be cut
+            return self.whole.as_strided(like.shape, like.stride(), start)
         width = self.whole.element_size()
         own = self.whole.untyped_storage()[start * width : (start + like.numel()) * width]
         return self.whole.new_empty(0).set_(own, 0, like.shape, like.stride())
