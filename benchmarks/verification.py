@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
-import importlib
 import inspect
 import os
-import sys
+import runpy
+import shutil
 import tempfile
 import threading
 import time
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import models
 from architectures import ARCHITECTURES
-from common import HERE, check, finish
+from common import check, finish
 from harness.cases import model, run_cases
 
 from orchestrator.runtime.backend.cpu import resident_set_peak
@@ -110,13 +110,12 @@ def weigh_verifying():
 
 def cases_in(file):
     """A module's `build(case)` makes each of its public functions that take no argument."""
-    sys.path.insert(0, str(file.parent))
-    sys.modules.pop(file.stem, None)  # one of the benchmarks' own may have its name
-    functions = inspect.getmembers(importlib.import_module(file.stem), inspect.isfunction)
+    shutil.copy(file, "brought.py")
+    functions = runpy.run_path(str(file), run_name="brought")
     return {
-        name: model(f"{file.stem}.build", case=name)
-        for name, function in functions
-        if function.__module__ == file.stem and name[0] != "_"
+        name: model("brought.build", case=name)
+        for name, function in functions.items()
+        if inspect.isfunction(function) and function.__module__ == "brought" and name[0] != "_"
         if not inspect.signature(function).parameters
     }
 
@@ -132,9 +131,9 @@ def main():
     )
     flags = parser.parse_args()
     workloads = {name: model("verification.architecture", case=name) for name in ARCHITECTURES}
-    workloads = cases_in(flags.cases.resolve()) if flags.cases else workloads
-    sys.path.append(str(HERE))
+    own = flags.cases and flags.cases.resolve()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        workloads = cases_in(own) if own else workloads
         if flags.part in ("all", "faults"):
             catch_faults(flags.only)
         if flags.part in ("all", "correct"):
