@@ -26,6 +26,7 @@ CORRECT = {
     },
     "noisy": case("noisy", 1, **BF16, **RECOMPUTED),
     "noisy_stages": case("noisy", parallel={"pipeline": 2}, **BF16),
+    "sparse": case("sparse", optimizer="sgd"),
     "spectral": case("spectral", **RECOMPUTED),
     "normed": case("normed", **RECOMPUTED),
     "normed_graph": case("normed", capture="graph", **RECOMPUTED),

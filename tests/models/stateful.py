@@ -84,6 +84,12 @@ def renormed():
     return classifier(nn.Sequential(nn.Embedding(40, WIDTH, max_norm=1.0), Net()), batch)
 
 
+def sparse():
+    workload = renormed()
+    workload.model[0] = nn.Embedding(40, WIDTH, sparse=True)
+    return workload
+
+
 def warming_up():
     calls = 0
 

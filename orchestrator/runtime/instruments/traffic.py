@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import torch
+
 from orchestrator.core.collectives import Collectives
 from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
@@ -43,9 +45,7 @@ class Traffic(TorchDispatchMode):
             kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name_of(op))), "")
             arguments = arguments_by_name(op, args, kwargs or {})
             if kind and (ranks := group_size(arguments)) > 1:
-                size = max(
-                    sum(t.nbytes for t in tensors_in(v)) for v in [*arguments.values(), result]
-                )
+                size = max(sum(map(_bytes, tensors_in(v))) for v in [*arguments.values(), result])
                 self._add(kind, size, ranks)
         return result
 
@@ -58,6 +58,13 @@ class Traffic(TorchDispatchMode):
         totals["calls"] += 1
         totals["bytes"] += size
         totals["sent_bytes"] += round(size * factor)
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    if not tensor.is_sparse:
+        return tensor.nbytes
+    entries = tensor.coalesce()
+    return entries.indices().nbytes + entries.values().nbytes
 
 
 def collectives(trainer: Trainer, timing: Timing) -> Collectives:
