@@ -18,8 +18,14 @@ class Tensors:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         named = self._renamed(trainer.model.named_parameters())
-        self.trained = {name: p for name, p in named.items() if p.requires_grad}
-        self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
+        # One that the optimizer leaves out is as good as frozen.
+        held = set(trainer.recipe.held())
+        names = {name for name, parameter in named.items() if parameter in held}
+        if trainer.shards:
+            own = [piece.name for piece in trainer.shards.pieces if piece.weight in held]
+            names = set().union(*distributed.gathered(own))
+        self.trained = {n: p for n, p in named.items() if p.requires_grad and n in names}
+        self.frozen = {name: p for name, p in named.items() if name not in self.trained}
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up anew, since a module may put another in the place of one."""
