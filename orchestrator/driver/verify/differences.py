@@ -91,12 +91,14 @@ def _of_the_state(
                 )
                 errors = _by_tensor(quantity, mine, theirs, roundings=roundings, floor=floor)
                 _keep_largest(by_stage[replica, probe["stage"]], errors)
-    for (replica, _), own in by_stage.items():
-        stages = [each for (other, _), each in by_stage.items() if other == replica]
-        for key in own:
-            if key[1] != ALL:
-                error = min(stage.get(key, 0.0) for stage in stages)
-                yield from ((key, error), ((key[0], ALL), error))
+    agreed = [
+        (key, min(each.get(key, 0.0) for (other, _), each in by_stage.items() if other == replica))
+        for (replica, _), own in by_stage.items()
+        for key in own
+        if key[1] != ALL
+    ]
+    yield from agreed
+    yield from (((quantity, ALL), error) for (quantity, _), error in agreed)
 
 
 def _by_tensor(
