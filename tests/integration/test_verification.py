@@ -19,6 +19,7 @@ FAULTY = {
     "stale": planted("stale", capture="graph"),
     "stale_inference": planted("stale", capture="graph", mode="infer"),
     "gradient": planted("gradient", world_size=2),
+    "gradient_in_bf16": planted("gradient", world_size=2, precision="bf16"),
 }
 CORRECT = {
     "shared_a": planted("none", precision="bf16", world_size=2),
@@ -75,6 +76,7 @@ def trials(module_folder):
         ("rate_in_bf16", "step 1: the update size"),
         ("stale", "step 1: the loss"),
         ("stale_inference", "step 1: the loss"),
+        ("gradient_in_bf16", "in fp32, step 0: the gradient of first.bias"),
         ("gradient", "step 0: the gradient of first.bias"),
     ],
 )

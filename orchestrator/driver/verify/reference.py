@@ -37,6 +37,15 @@ def reference_of(spec: Spec) -> Spec:
     )
 
 
+def in_fp32(spec: Spec) -> Spec | None:
+    """A coarser trial's layout and capture in fp32, less any compiling, if that is no reference."""
+    plain = spec.captured_as(EAGER) if spec.compiles else spec
+    parallel = spec.parallel | ({"compress": "none"} if spec.parallel_options.wire else {})
+    exact = replace(plain, precision=FP32.name, master_weights=False, parallel=parallel)
+    is_coarser = spec.number_format is not FP32 or spec.parallel_options.wire
+    return exact if is_coarser and not is_reference(exact) else None
+
+
 def pairs_for(spec: Spec) -> Iterator[Pair]:
     """The most faithful first."""
     whole = reference_of(spec)

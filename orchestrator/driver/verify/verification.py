@@ -19,7 +19,7 @@ from orchestrator.driver.verify.judge import (
     rounding_of,
 )
 from orchestrator.driver.verify.masks import fault_in_masks
-from orchestrator.driver.verify.reference import pairs_for
+from orchestrator.driver.verify.reference import in_fp32, pairs_for
 from orchestrator.driver.verify.verdict import Verdict
 
 # One jitter may miss a jump, such as a token's change of expert, that the trial's rounding makes.
@@ -53,6 +53,13 @@ class Verification:
             verdict = yield from self._verify(timed_losses)
         except _NoVerdict as error:
             return Verdict(None, str(error), details={"failed": self._differs})
+        if verdict.verified is not False and (exact := in_fp32(self._pair.trial)):
+            # A low precision's tolerance would hide a small fault of the layout or the capture.
+            closer = yield from Verification(exact, _further_run, self._seen).run([])
+            if closer.verified is False:
+                return replace(closer, reason=f"with the same settings in fp32, {closer.reason}")
+            if closer.verified is None:
+                self._notes.append(f"its settings were not checked in fp32 too: {closer.reason}")
         return replace(verdict, notes=self._notes if verdict.verified else [])
 
     def _verify(self, timed_losses: list[float]) -> Script[Verdict]:
@@ -206,12 +213,7 @@ class Verification:
     def _probe(self, *, may_fail: bool = False, **changes: Any) -> Script[list[VerifyReport]]:
         """Unless it `may_fail`, its failure is the trial's."""
         task = Task("probe", self._pair.trial, check=replace(self._ours, **changes))
-        if not may_fail:
-            return (yield from self._run_own(task)).by_rank
-        outcome = yield Request(task)
-        if outcome.failure:
-            raise _NoVerdict("a further run of the trial", outcome.failure)
-        return outcome.by_rank
+        return (yield from (_further_run if may_fail else self._run_own)(task)).by_rank
 
     def _reference(self, **changes: Any) -> Script[VerifyReport]:
         task = Task("reference", self._pair.reference, check=replace(self._theirs, **changes))
@@ -229,6 +231,13 @@ class Verification:
             raise _NoVerdict("the reference run", outcome.failure)
         self._seen(outcome)
         return outcome.reports[0]
+
+
+def _further_run(task: Task) -> Script[Outcome]:
+    outcome = yield Request(task)
+    if outcome.failure:
+        raise _NoVerdict("a further run of the trial", outcome.failure)
+    return outcome
 
 
 def _explained(
