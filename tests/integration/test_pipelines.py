@@ -74,9 +74,10 @@ def test_a_mean_over_tokens_is_noted_where_the_batch_is_divided(trials, name):
 
 
 def test_a_plan_has_the_pipelines_own_batches(module_folder):
-    plans = run_cases({"buckets": case("buckets", 1), "jittered": case("jittered", 1)}, plan=True)
+    loaded = {"workload": model("known.loaded")}
+    plans = run_cases({"buckets": case("buckets", 1), "loaded": loaded}, plan=True)
     flops = {name: trial.metrics.get("model_flops_per_step") for name, trial in plans.items()}
-    assert flops == {"buckets": 3 * 2 * 4 * 4 * 2 * 10, "jittered": 2 * 2 * 4 * 4 * 8}
+    assert flops == {"buckets": 3 * 2 * 4 * 4 * 2 * 10, "loaded": 2 * 2 * 8}
 
 
 def test_the_ranks_of_one_replica_may_not_get_different_batches(trials):
