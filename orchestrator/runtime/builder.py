@@ -49,11 +49,15 @@ def build(
     # A block at a time, so that a model built on `meta` is never whole on a rank.
     layout.materialize_outside_blocks()
     compiled = _modules_to_compile(spec, layout)
+    # A split dropout breaks the graph, and Dynamo gives up on a checkpoint with a break inside.
+    compiles_first = spec.splits_activations
     for block in layout.blocks:
         layout.materialize(block)
+        if block in compiled and compiles_first:
+            compile_in_place(block, mode)
         if spec.checkpointing and spec.mode == "train":
             recompute(block)
-        if block in compiled:
+        if block in compiled and not compiles_first:
             compile_in_place(block, mode)
         layout.apply_fsdp(block)
     if model in compiled and model not in layout.blocks:

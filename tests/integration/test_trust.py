@@ -89,6 +89,14 @@ def test_a_parameter_outside_the_model_is_noted(trials):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+def test_compiled_shards_draw_masks_of_their_own(folder, axis):
+    compiled = dropping(**{axis: 2}) | RECOMPUTED | {"capture": "compile"}
+    trial = run_cases({axis: compiled}, "ray.num_cpus=2")[axis]
+    assert (trial.status, trial.verified) == ("ok", True), trial.error
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_every_fault_is_caught_in_fp32(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)

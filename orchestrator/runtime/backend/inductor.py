@@ -80,6 +80,13 @@ def _compiler() -> str:
     return os.environ.get("CXX", "g++")
 
 
+def list_torchs_functions() -> None:
+    """Before one is replaced, or Dynamo would take ours for torch's, and not look inside it."""
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+    get_torch_obj_rule_map()
+
+
 def draw_random_numbers_as_eager() -> None:
     from torch._inductor import config
 

@@ -15,7 +15,7 @@ from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.options import ACTIVATION_AXES
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
-from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend import inductor, seeds
 from orchestrator.runtime.backend.torch_private import local, move_own_tensors, tensors_in
 from orchestrator.runtime.capture.step import mean
 from orchestrator.runtime.model import assembly
@@ -60,6 +60,8 @@ def is_laid_out(model: nn.Module) -> bool:
 def intercept_functions(spec: Spec) -> None:
     """Best done before the user's code is imported, which may keep the functions."""
     if spec.splits_activations:
+        if spec.compiles:
+            inductor.list_torchs_functions()
         intercept_dropout()
     if spec.degree("context") > 1:
         intercept_attention()

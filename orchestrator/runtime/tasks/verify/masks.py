@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orchestrator.core.reports import Mask, MasksReport
 from orchestrator.core.task import Task
-from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend import inductor, seeds
 from orchestrator.runtime.backend.torch_private import local
 from orchestrator.runtime.capture.recording.hazards import current_location
 from orchestrator.runtime.flops.counter import is_recomputing
@@ -37,6 +37,8 @@ def list_masks(task: Task, device: torch.device) -> MasksReport:
         return plain(input, *args, **kwargs)
 
     running = False
+    if task.spec.compiles:
+        inductor.list_torchs_functions()
     around_dropout(draw)  # before the layout's own, so that this sees what that has seeded
     trainer, running = Trainer(task.spec, device), True
     for _ in range(_STEPS):
