@@ -77,8 +77,9 @@ def pass_correct_trials(workloads):
             print(f"      {name}: {verdict}. {line_of(trial)}")
     print(f"      {len(cases)} trials: " + ", ".join(f"{n} {kind}" for kind, n in tally.items()))
     ran = tally["verified"] + tally["unverified"] + tally["mismatch"]
+    check("trials that ran", ran, at_least=1)
     check("false mismatches", tally["mismatch"], at_most=0)
-    check(f"unverified, of the {ran} that ran", tally["unverified"] / ran, at_most=0.05)
+    check(f"unverified, of the {ran} that ran", tally["unverified"] / (ran or 1), at_most=0.05)
 
 
 def large(log):

@@ -121,8 +121,12 @@ class VerifyReport(TypedDict):
     partial: list[str]
     # Whether one rank would make the very same batches, as far as this one can tell.
     has_plain_data: bool
-    # If they were asked for: this replica's batches, pickled; and each module's input and output.
-    batches: str | None
+    # A digest of the model as it was built.
+    first_weights: str
+    # If they were asked for: that model's tensors and this replica's batches, pickled; and each
+    # module's input and output.
+    weights: str | None
+    batches: str
     trace: list[tuple[str, str, list[int], list[float]]]
 
 

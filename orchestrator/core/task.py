@@ -18,9 +18,10 @@ class Check:
     # The step whose modules' inputs and outputs are wanted too.
     traced_step: int | None = None
 
-    # For the trial: to draw random numbers as eager fp32 does, and to send its batches back.
+    # For the trial: to draw random numbers as eager fp32 does, and to send its inputs back.
     draws_as_reference: bool = False
     sends_batches: bool = False
+    sends_weights: bool = False
 
     # For the reference, which stands for so many replicas and draws as so many stages would.
     replicas: int = 1
@@ -29,7 +30,8 @@ class Check:
     own_buffers: bool = False
     # The parameters that forward changes, of which each replica needs a copy.
     moving: tuple[str, ...] = ()
-    # Each replica's pickled batches, in place of the workload's.
+    # Pickled, in place of the workload's: the first weights, and each replica's batches.
+    weights: str | None = None
     batches: tuple[str, ...] = ()
     # A precision by whose rounding error the weights are jittered, and a seed for that.
     jitter: tuple[str, int] | None = None

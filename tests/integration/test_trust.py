@@ -27,6 +27,7 @@ CORRECT = {
     "noisy": case("noisy", 1, **BF16, **RECOMPUTED),
     "noisy_stages": case("noisy", parallel={"pipeline": 2}, **BF16),
     "sparse": case("sparse", optimizer="sgd"),
+    "unseeded": case("unseeded"),
     "spectral": case("spectral", **RECOMPUTED),
     "normed": case("normed", **RECOMPUTED),
     "normed_graph": case("normed", capture="graph", **RECOMPUTED),
@@ -62,7 +63,7 @@ def trials(module_folder):
 def test_a_correct_trial_is_verified(trials, name):
     trial = trials[name]
     assert (trial.status, trial.verified) == ("ok", True), trial.error or trial.notes
-    has_curve = name not in ("host_draws", "noisy", "noisy_stages", "context", "tensor")
+    has_curve = name not in ("host_draws", "unseeded", "noisy", "noisy_stages", "context", "tensor")
     assert trial.verification["curve_steps"] == (5 if has_curve else 0)
 
 

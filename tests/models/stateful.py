@@ -90,6 +90,11 @@ def sparse():
     return workload
 
 
+def unseeded():
+    torch.seed()
+    return classifier()
+
+
 def warming_up():
     calls = 0
 

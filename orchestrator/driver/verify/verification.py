@@ -24,6 +24,7 @@ from orchestrator.driver.verify.verdict import Verdict
 
 # One jitter may miss a jump, such as a token's change of expert, that the trial's rounding makes.
 _MOST_JITTERS = 3
+_HANDED_OVER = "depend on the rank or the run, so the reference was given the trial's"
 
 
 class _NoVerdict(Exception):
@@ -67,6 +68,12 @@ class Verification:
         if self._adapt_to(expected):
             expected = yield from self._reference()
         probes = yield from self._probe()
+        if probes[0]["first_weights"] != expected["first_weights"]:
+            self._ours = replace(self._ours, sends_weights=True)
+            probes = yield from self._probe(may_fail=True)
+            self._theirs = replace(self._theirs, weights=probes[0]["weights"])
+            expected = yield from self._reference()
+            self._notes.append(f"its first weights {_HANDED_OVER}")
         if _batches(probes) != _batches([expected]):
             if fault := _fault_in_batches(probes, expected):
                 return Verdict(False, fault)
@@ -133,14 +140,12 @@ class Verification:
         """Unless the data is repeatable on both sides, and yet depends on the layout."""
         sending = yield from self._probe(sends_batches=True, may_fail=True)
         batches = _sent(sending)
-        given = yield from self._reference(batches=batches)
+        given = yield from self._reference(batches=batches, weights=sending[0]["weights"])
         is_plain = all(probe["has_plain_data"] for probe in sending)
         if is_plain and _batches([given]) == _batches([expected]) and self._timed.world_size > 1:
             return probes, expected
-        self._theirs = replace(self._theirs, batches=batches)
-        self._notes.append(
-            "its batches depend on the rank or the run, so the reference was given the trial's"
-        )
+        self._theirs = replace(self._theirs, batches=batches, weights=sending[0]["weights"])
+        self._notes.append(f"its batches {_HANDED_OVER}")
         return sending, given
 
     def _mismatch(
@@ -162,8 +167,8 @@ class Verification:
         try:
             sends = bool(self._theirs.batches)
             probes = yield from self._probe(traced_step=step, sends_batches=sends, may_fail=True)
-            batches = _sent(probes) if sends else ()
-            expected = yield from self._reference(traced_step=step, batches=batches)
+            inputs = {"batches": _sent(probes) if sends else (), "weights": probes[0]["weights"]}
+            expected = yield from self._reference(traced_step=step, **inputs)
         except _NoVerdict:
             return None
         return explain.first_to_part(self._pair.trial, probes, expected)
@@ -189,7 +194,9 @@ class Verification:
         spec = self._timed
         redrawn = self._ours.dropout != "all" or any(probe["redrawn"] for probe in probes)
         redrawn |= expected["random"] and spec.compiles and not spec.capture_mode.replays_whole_step
-        differs = self._theirs.batches or self._pair.trial != spec or redrawn
+        differs = (
+            self._theirs.batches or self._theirs.weights or self._pair.trial != spec or redrawn
+        )
         # A loss scaler skips the first steps, and the reference does not.
         if differs or not losses or spec.number_format.scales_loss:
             return Verdict(True, None, found.errors, {"curve_steps": 0})
@@ -226,7 +233,7 @@ class Verification:
         return (yield from self._shared(task))["losses"]
 
     def _shared(self, task: Task) -> Script[Any]:
-        outcome = yield Request(task, keep=not task.check.batches)
+        outcome = yield Request(task, keep=not (task.check.batches or task.check.weights))
         if outcome.failure:
             raise _NoVerdict("the reference run", outcome.failure)
         self._seen(outcome)
@@ -258,7 +265,7 @@ def _batches(reports: list[VerifyReport]) -> set[tuple[int, str, str]]:
 
 
 def _sent(probes: list[VerifyReport]) -> tuple[str, ...]:
-    by_replica = {probe["replica"]: probe["batches"] or "" for probe in probes}
+    by_replica = {probe["replica"]: probe["batches"] for probe in probes}
     return tuple(by_replica[replica] for replica in sorted(by_replica))
 
 

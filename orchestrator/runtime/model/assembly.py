@@ -22,7 +22,7 @@ Source = Workload | Callable[[], Workload]
 def build_workload(spec: Spec, source: Source | None = None) -> Workload:
     """`source` stands for `spec.workload`."""
     if source is None:
-        _target("workload", spec.workload)  # importing it may draw random numbers
+        resolve_target("workload", spec.workload)  # importing it may draw random numbers
     seeds.seed_host(spec.seed)
     torch.manual_seed(spec.seed)
     if source is None:
@@ -70,7 +70,9 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def call_target(group: str, node: dict[str, Any]) -> Any:
-    return _target(group, node)(**{key: value for key, value in node.items() if key != "_target_"})
+    return resolve_target(group, node)(
+        **{key: value for key, value in node.items() if key != "_target_"}
+    )
 
 
 def _dataset(spec: Spec) -> Any:
@@ -97,20 +99,20 @@ def build_optimizer(spec: Spec, weights: Iterable[torch.Tensor]) -> torch.optim.
     trained = [weight for weight in weights if weight.requires_grad]
     if not trained:
         raise InvalidTrial("mode=train needs a parameter that requires a gradient; use mode=infer")
-    return _target("optimizer", spec.optimizer)(trained, **_arguments(spec.optimizer))
+    return resolve_target("optimizer", spec.optimizer)(trained, **_arguments(spec.optimizer))
 
 
 def build_schedule(spec: Spec, optimizer: torch.optim.Optimizer | None) -> Any:
     if optimizer is None or spec.schedule.get("_target_") is None:
         return None
-    return _target("schedule", spec.schedule)(optimizer, **_arguments(spec.schedule))
+    return resolve_target("schedule", spec.schedule)(optimizer, **_arguments(spec.schedule))
 
 
 def _arguments(node: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key != "_target_" and value is not None}
 
 
-def _target(group: str, node: dict[str, Any]) -> Any:
+def resolve_target(group: str, node: dict[str, Any]) -> Any:
     """Not `pkgutil.resolve_name`: it takes a submodule in place of a function of the same name."""
     parts = node["_target_"].split(".")
     found: Any = importlib.import_module(parts[0])

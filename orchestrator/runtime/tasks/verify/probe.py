@@ -1,8 +1,5 @@
 """The steps that verification compares, on either side. driver/verify/ judges them."""
 
-import base64
-import io
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +11,7 @@ from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.model.batches import digest_of
 from orchestrator.runtime.model.feed import Generated
+from orchestrator.runtime.tasks.verify.handover import packed, unpacked
 from orchestrator.runtime.tasks.verify.sides import Side
 from orchestrator.runtime.tasks.verify.sketch import Part, sketch
 from orchestrator.runtime.tasks.verify.trace import Entry, tracing
@@ -30,7 +28,7 @@ def probe(task: Task, device: torch.device) -> VerifyReport:
     drawn: list[bool] = []
     if side.replicas:
         side.replicas.after_micro_batch = lambda: drawn.extend(trainer.has_drawn())
-    given, sent = [_unpacked(text) for text in check.batches], list[bytes]()
+    given, sent = [text.split() for text in check.batches], list[str]()
     steps, trace = list[CheckedStep](), list[Entry]()
     for index in range(_STEPS if check.traced_step is None else check.traced_step + 1):
         batches = trainer.feed.take(index)
@@ -39,9 +37,9 @@ def probe(task: Task, device: torch.device) -> VerifyReport:
             zip(map(str, trainer.own_micro_batches), map(digest_of, batches), strict=True)
         )
         if given:
-            batches = [batch for replica in given for batch in _loaded(replica[index])]
+            batches = [batch for replica in given for batch in unpacked(replica[index])]
         if check.sends_batches:
-            sent.append(_saved(batches))
+            sent.append(packed(batches))
         with tracing(trainer, trace) if index == check.traced_step else nullcontext():
             step = training.step(batches) if training else _infer(trainer, batches)
         steps.append(step | {"batches": digests})
@@ -59,7 +57,9 @@ def probe(task: Task, device: torch.device) -> VerifyReport:
         moving=sorted(training.moving) if training else [],
         partial=sorted(trainer.layout.partial_names),
         has_plain_data=not check.sends_batches or _has_plain_data(trainer, steps[0]),
-        batches=_packed(sent) if sent else None,
+        batches=" ".join(sent),
+        first_weights=side.first_weights.digest,
+        weights=side.first_weights.packed,
         trace=trace,
     )
 
@@ -87,21 +87,3 @@ def _has_plain_data(trainer: Trainer, first: CheckedStep) -> bool:
         alike = Generated(trainer.workload, trainer.spec, range(1)).take(0)
         is_shared = len(set(distributed.gathered(digest_of(alike)))) == 1
     return is_shared and again == list(first["batches"].values())
-
-
-def _saved(value: Any) -> bytes:
-    torch.save(value, file := io.BytesIO())
-    return file.getvalue()
-
-
-def _loaded(content: bytes) -> Any:
-    """Only ever what a rank of the same trial has saved."""
-    return torch.load(io.BytesIO(content), weights_only=False)
-
-
-def _packed(steps: Sequence[bytes]) -> str:
-    return " ".join(base64.b64encode(step).decode() for step in steps)
-
-
-def _unpacked(text: str) -> list[bytes]:
-    return list(map(base64.b64decode, text.split()))

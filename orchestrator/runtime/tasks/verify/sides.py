@@ -7,6 +7,7 @@ from orchestrator.core.task import Task
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.parallel.layout import intercept_functions
 from orchestrator.runtime.tasks.verify import draws
+from orchestrator.runtime.tasks.verify.handover import FirstWeights
 from orchestrator.runtime.tasks.verify.replicas import ReplicasInTurn
 from orchestrator.runtime.trainer import Trainer
 
@@ -22,7 +23,8 @@ class Side:
             inductor.draw_random_numbers_as_eager()
         if check.dropout != "all":
             draws.turn_dropout_off(only_in_attention=check.dropout != "none")
-        self.trainer = trainer = Trainer(spec, device, always_seed=True)
+        self.first_weights = FirstWeights(task)
+        self.trainer = trainer = Trainer(spec, device, self.first_weights.build, always_seed=True)
         if check.dropout != "all":
             draws.turn_recurrent_dropout_off(trainer.model)
         self.replicas = None
