@@ -1,5 +1,7 @@
 """DDP, ZeRO and FSDP against hand-written torchrun scripts, FSDP's memory, and planned traffic."""
 
+import sys
+
 import torchrun_layouts as peer
 from common import TORCHRUN, check, finish, ratio, scratch
 from harness.turns import in_turns, wait_for_the_script
@@ -49,7 +51,8 @@ def memory_and_traffic(folder):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        for kind in ("ddp", "zero1", "fsdp"):
+        for kind in sys.argv[1:] or ("ddp", "zero1", "fsdp"):
             step_time(kind, folder)
-        memory_and_traffic(folder)
+        if not sys.argv[1:]:
+            memory_and_traffic(folder)
     finish()

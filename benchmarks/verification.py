@@ -59,11 +59,11 @@ def catch_faults(names):
         check(what, caught[precision] / len(names), at_least=least)
 
 
-def pass_correct_trials(workloads):
+def pass_correct_trials(workloads, chosen):
     cases = {
-        f"{name}_{setting}": {"workload": workload, **settings, **STEPS}
+        f"{name}_{setting}": {"workload": workload, **CORRECT[setting], **STEPS}
         for name, workload in workloads.items()
-        for setting, settings in CORRECT.items()
+        for setting in chosen
     }
     # It never runs, but with it the sweep imports transformers once, and not in every run.
     idle = {"idle": {"workload": ("hf", {"name": "none"}), "parallel": {"tensor": 2}}}
@@ -130,6 +130,7 @@ def main():
     parser.add_argument(
         "--cases", type=Path, help="a module of workloads, in the scoreboard's place"
     )
+    parser.add_argument("--settings", nargs="+", choices=CORRECT, default=list(CORRECT))
     flags = parser.parse_args()
     workloads = {name: model("verification.architecture", case=name) for name in ARCHITECTURES}
     own = flags.cases and flags.cases.resolve()
@@ -138,7 +139,8 @@ def main():
         if flags.part in ("all", "faults"):
             catch_faults(flags.only)
         if flags.part in ("all", "correct"):
-            pass_correct_trials({name: workloads[name] for name in flags.only or workloads})
+            named = {name: workloads[name] for name in flags.only or workloads}
+            pass_correct_trials(named, flags.settings)
         if flags.part in ("all", "memory"):
             weigh_verifying()
     finish()
