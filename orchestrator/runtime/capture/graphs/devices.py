@@ -102,6 +102,11 @@ class Graphs:
         return uncompiled(traced)
 
     def _compile(self, graph: fx.Graph) -> tuple[Callable[..., Any], list[Any]] | None:
+        if _has_lstm_backward(graph):
+            raise InvalidTrial(
+                f"capture={self.mode}: Inductor cannot compile the CPU's LSTM kernel. Use "
+                "capture=graph"
+            )
         try:
             return self.programs.compiled(graph)
         except Exception as error:
@@ -168,7 +173,17 @@ def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:
 
 
 def uncompiled(traced: Traced) -> Function:
-    return _after_drawing(partial(fx.GraphModule({}, traced.graph).forward, *traced.inputs), traced)
+    run: Any = partial(fx.GraphModule({}, traced.graph).forward, *traced.inputs)
+    if _has_lstm_backward(traced.graph):
+        run = torch.enable_grad()(run)  # no input requires a gradient, so nothing is taped
+    return _after_drawing(run, traced)
+
+
+def _has_lstm_backward(graph: fx.Graph) -> bool:
+    """The CPU's LSTM kernel returns what its backward needs only while gradients are enabled."""
+    return any(
+        node.target is torch.ops.aten.mkldnn_rnn_layer_backward.default for node in graph.nodes
+    )
 
 
 def _after_drawing(run: Callable[..., Sequence[Tensor]], traced: Traced) -> Function:
