@@ -108,6 +108,7 @@ def test_bandwidths_are_those_of_nccl_tests(trials, op):
     assert metrics["bus_bytes_per_s"] == pytest.approx(OPS[op] * size / metrics["step_time_s"])
 
 
+@pytest.mark.slow
 def test_the_example_ranks_three_frameworks_in_one_table(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/frameworks", tmp_path / "example"))
     driver = Driver(

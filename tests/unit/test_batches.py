@@ -180,6 +180,22 @@ def test_layers_that_are_skipped_at_random_are_refused():
         train(lambda: Loop(net(), loss=loss), "graph", steps=20)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(4, 6, 2, batch_first=True), nn.Linear(6, 3)
+
+    def forward(self, points):
+        return self.out(self.lstm(points.view(-1, 2, 4))[0][:, -1])
+
+
+def test_an_lstm_is_replayed_but_not_compiled():
+    assert_trains_as_plain(lambda: Loop(Recurrent()), "graph")
+    with pytest.raises(OrchestratorError, match=r"LSTM kernel\. Use capture=graph"):
+        train(lambda: Loop(Recurrent()), "fused")
+
+
+@pytest.mark.slow
 def test_routing_is_refused_with_advice_that_works():
     with pytest.raises(OrchestratorError, match=r"shape depends.*Use capture=compile_harvest,"):
         train(lambda: Loop(Routed()), "graph")
@@ -198,6 +214,7 @@ class Attending(nn.Module):
         return F.cross_entropy(self.out(scores @ hidden).flatten(0, 1), tokens.flatten())
 
 
+@pytest.mark.slow
 def test_dozens_of_lengths_are_compiled_twice():
     def batch(number):
         rng = torch.Generator().manual_seed(number)
