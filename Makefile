@@ -6,10 +6,13 @@ READY := .venv/.ready
 
 install: $(READY)
 
+# pip picks the build of torch that this machine is set up for; uv is far quicker at the rest.
+# Ranks write no bytecode, so it is compiled here. Some packages ship files that do not compile.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt torch uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt -e '.[dev]'
+	-$(BIN)/python -m compileall -qq -j0 -x '/(tests?|cfnlint|databricks|rllib|pip)/' .venv/lib
 	touch $@
 
 demo: $(READY)
