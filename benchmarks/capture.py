@@ -66,7 +66,7 @@ def checks(build, size, count=8192):
     for _ in range(count):
         step(batch)
     timing(step._replays, "follow", watching)
-    timing(step._update.tail, "is_outdated", watching)
+    timing(step.update.static, "is_outdated", watching)
     timing(step._replays, "_graph_for", recording)
     start = time.perf_counter()
     for _ in range(count):
