@@ -31,6 +31,7 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
 NORMS = (torch.nn.modules.batchnorm._NormBase, torch.nn.LayerNorm, torch.nn.GroupNorm)
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 # How a key ends that is what `get_extra_state` returned.
 EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 # What torch itself notes on an optimizer as it steps.
@@ -115,6 +116,25 @@ def global_module_hooks() -> list[dict[Any, Any]]:
     return [getattr(torch.nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
 
 
+def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Its hooks and its forward, whatever `route_calls` has put in their way."""
+    return module._call_impl(*args, **kwargs)
+
+
+def route_of(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """As `Module.compile` does. Neither a copy of the module nor a pickle of it keeps this."""
+    module._compiled_call_impl = call
+
+
+def packs_saved_tensors() -> bool:
+    """Whether this runs under hooks for saved tensors, as inside `checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def running_backward_node() -> Any:
     """The autograd node that this thread is executing, or None."""
     return torch._C._current_autograd_node()
@@ -192,6 +212,10 @@ def loader_with(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     changed = copy.copy(loader)
     vars(changed).update(settings, _iterator=None)
     return changed
+
+
+def set_on_loader(loader: DataLoader[Any], **settings: Any) -> None:
+    vars(loader).update(settings)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

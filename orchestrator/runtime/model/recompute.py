@@ -24,7 +24,11 @@ _Saved = list[tuple[dict[str, Any], str, Tensor]]
 
 def recompute(block: nn.Module) -> None:
     """In place, so that parameters keep their names and the user's code its attributes."""
-    block.forward = partial(_checkpointed, _Buffers(block), block.forward)
+    block.forward = recomputing_forward(block)
+
+
+def recomputing_forward(block: nn.Module) -> Callable[..., Any]:
+    return partial(_checkpointed, _Buffers(block), block.forward)
 
 
 def _checkpointed(

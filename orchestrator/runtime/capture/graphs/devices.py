@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.options import DEVICES
 from orchestrator.runtime.backend.failures import is_out_of_memory
+from orchestrator.runtime.backend.torch_private import foreach_copy_
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.graphs import masks
 from orchestrator.runtime.capture.graphs.programs import MOST_COMPILATIONS, Programs
@@ -24,6 +25,7 @@ from orchestrator.runtime.capture.recording.recording import Fixed, Recording, d
 from orchestrator.runtime.capture.recording.undo import Undo, leaving_no_trace
 
 Function = Callable[[], Any]
+_ATEN = torch.ops.aten
 _CUDA_WARMUP_RUNS = 3
 
 
@@ -63,11 +65,17 @@ class Graphs:
                     continue
                 recording = self._repeatable(part.function, undo)
                 # Muon's products gain nothing, and it magnifies what compiling rounds otherwise.
-                multiplies = any(call.op is torch.ops.aten.mm.default for call in recording.calls)
+                multiplies = any(call.op is _ATEN.mm.default for call in recording.calls)
                 whole.append(self._runnable(recording, part.function, compiled and not multiplies))
                 rehearsed.append(whole[-1])
                 written += recording.written
         return self._freeze(in_sequence(whole), in_sequence(rehearsed), written)
+
+    def capture_call(
+        self, traced: Traced, written: list[Fixed], examples: Sequence[Tensor] = ()
+    ) -> Callable[..., Sequence[Tensor]]:
+        """It takes tensors like `examples` after the graph's own. Its results are not reused."""
+        return self._from_trace(traced, self.compiled)
 
     def refuse(self, hazard: Hazard, advice: str) -> InvalidTrial:
         return InvalidTrial(f"capture={self.mode} cannot replay this step: {hazard}. {advice}")
@@ -89,7 +97,9 @@ class Graphs:
         return second
 
     def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
-        traced = trace(recording, self.device, to_compile=compiled)
+        return self._from_trace(trace(recording, self.device, to_compile=compiled), compiled)
+
+    def _from_trace(self, traced: Traced, compiled: bool) -> Callable[..., Any]:
         if compiled:
             if program := self._compile(traced.graph):
                 run, numbers = program
@@ -102,7 +112,7 @@ class Graphs:
         return uncompiled(traced)
 
     def _compile(self, graph: fx.Graph) -> tuple[Callable[..., Any], list[Any]] | None:
-        if _has_lstm_backward(graph):
+        if _has(graph, _ATEN.mkldnn_rnn_layer_backward.default):
             raise InvalidTrial(
                 f"capture={self.mode}: Inductor cannot compile the CPU's LSTM kernel. Use "
                 "capture=graph"
@@ -130,6 +140,23 @@ class CudaGraphs(Graphs):
         self._stream = torch.cuda.Stream(device)
         # Safe to share: graphs never run at once, and results are copied out after each replay.
         self._pool = torch.cuda.graph_pool_handle()
+
+    def capture_call(
+        self, traced: Traced, written: list[Fixed], examples: Sequence[Tensor] = ()
+    ) -> Callable[..., Sequence[Tensor]]:
+        inputs = [example.clone() for example in examples]
+        run = partial(super().capture_call(traced, written), *inputs)
+        replay = self._freeze(run, run, written)
+
+        def call(*given: Tensor) -> list[Tensor]:
+            if given:
+                foreach_copy_(inputs, given)
+            results = replay()
+            copies = [torch.empty_like(result) for result in results]
+            foreach_copy_(copies, results)
+            return copies
+
+        return call
 
     def _runnable(self, recording: Recording, function: Function, compiled: bool) -> Function:
         if recording.unseen_kernel and not (compiled or recording.guards):
@@ -174,16 +201,14 @@ def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:
 
 def uncompiled(traced: Traced) -> Function:
     run: Any = partial(fx.GraphModule({}, traced.graph).forward, *traced.inputs)
-    if _has_lstm_backward(traced.graph):
+    # The CPU's LSTM kernel returns what its backward needs only while gradients are enabled.
+    if _has(traced.graph, _ATEN.mkldnn_rnn_layer.default):
         run = torch.enable_grad()(run)  # no input requires a gradient, so nothing is taped
     return _after_drawing(run, traced)
 
 
-def _has_lstm_backward(graph: fx.Graph) -> bool:
-    """The CPU's LSTM kernel returns what its backward needs only while gradients are enabled."""
-    return any(
-        node.target is torch.ops.aten.mkldnn_rnn_layer_backward.default for node in graph.nodes
-    )
+def _has(graph: fx.Graph, op: Any) -> bool:
+    return any(node.target is op for node in graph.nodes)
 
 
 def _after_drawing(run: Callable[..., Sequence[Tensor]], traced: Traced) -> Function:

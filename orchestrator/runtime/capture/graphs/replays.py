@@ -1,7 +1,7 @@
 """The graphs of one function of a batch: which fits, when to record another, and when to doubt."""
 
 import pickle
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -135,7 +135,7 @@ class Replays:
         # The recording took eager's branches for this very step, unless a GPU draws otherwise.
         if self._graphs.device.type == "cpu":
             graph.replays += 1
-            return graph.recording.result, graph.replay()[: len(graph.recording.outputs)]
+            return graph.recording.result, _split(graph.recording, graph.replay())[0]
         if (outputs := self._replay(graph)) is None:
             guard = next(guard for guard in graph.recording.guards if not guard.early)
             raise Hazard(
@@ -157,10 +157,9 @@ class Replays:
         undo = Undo(self._graphs.device, graph.undone, on_host=False)
         # Past a guard that fails, an index may be out of range. A real error comes up again.
         with suppress(IndexError, RuntimeError):
-            outputs = graph.replay()
-            operands = iter(outputs[len(recording.outputs) :])
+            outputs, operands = _split(recording, graph.replay())
             if all(guard.holds(operands) for guard in late):
-                return outputs[: len(recording.outputs)]
+                return outputs
         undo.restore()
         return None
 
@@ -206,8 +205,11 @@ class Replays:
             early = uncompiled(trace_early_guards(recording, self._graphs.device))
         self.captures += 1
         undone = recording.written if writes.adds else rehearsal.state_written_in(recording)
-        replay = self._graphs.capture(recording, rehearsal.run)
-        return _Graph(recording, undone, replay, early, values)
+        return _Graph(recording, undone, self._replay_of(recording, rehearsal), early, values)
+
+    def _replay_of(self, recording: Recording, rehearsal: Rehearsal) -> Function:
+        """It returns what `run` will, and then the operands of the guards that are not early."""
+        return self._graphs.capture(recording, rehearsal.run)
 
     def _trusted(self, graph: _Graph) -> _Graph:
         graph.stale = graph.excused = False
@@ -303,6 +305,13 @@ class Replays:
 
     def _every_graph(self) -> list[_Graph]:
         return [graph for shape in self._shapes.values() for graph in shape.graphs]
+
+
+def _split(
+    recording: Recording, results: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Iterator[Tensor]]:
+    end = len(results) - sum(len(guard.operands) for guard in recording.guards if not guard.early)
+    return results[:end], iter(results[end:])
 
 
 def _fits(graph: _Graph, batch: Tree) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.backend.autograd import leaves_in, nodes_behind
 from orchestrator.runtime.backend.torch_private import (
     ACCUMULATION_HOOKS,
     foreach_div_,
@@ -173,7 +174,8 @@ class GraphStep(_ReplayedStep):
             if shares > 1:
                 scaled = scaled / shares
             scaled = self.update.scaled(scaled)
-            others = [p for p in _leaves(scaled) if p not in trained and self._outlives_the_step(p)]
+            leaves = leaves_in(nodes_behind([scaled]))
+            others = [p for p in leaves if p not in trained and self._outlives_the_step(p)]
             found = self._gradients(scaled, [*trained, *others, *given])
         own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
         static = self.update.static
@@ -273,14 +275,3 @@ def graph_step(recipe: Recipe, *, compiled: bool = False) -> Step:
 
 def fused_step(recipe: Recipe) -> Step:
     return graph_step(recipe, compiled=True)
-
-
-def _leaves(loss: Tensor) -> list[Tensor]:
-    nodes = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]  # type: ignore[attr-defined]

@@ -56,8 +56,11 @@ class CapturedUpdate:
     def scaled(self, loss: Tensor) -> Tensor:
         return loss * self.scale.value if self.scale else loss
 
-    def begin_step(self, *, weights_may_have_changed: bool = True) -> bool:
-        """Returns whether `static` had to go, so that `hold` has to make another."""
+    def begin_step(self, *, weights_may_have_changed: bool = True, attach: bool = True) -> bool:
+        """Returns whether `static` had to go, so that `hold` has to make another.
+
+        With `attach`, its buffers are the parameters' `.grad`.
+        """
         if self.static is None:
             return False
         settled = self._steady_steps >= _SETTLED_STEPS
@@ -65,7 +68,7 @@ class CapturedUpdate:
             self.static.retire()
             self.static, self._steady_steps = None, 0
             return True
-        self.static.before_step()
+        self.static.before_step(attach=attach)
         return False
 
     def hold(self, parameters: Collection[Tensor]) -> StaticUpdate:
@@ -101,6 +104,7 @@ class CapturedUpdate:
             in_sequence([part.function for part in self._parts(static, replayable=False)])()
             return
         if self._replay is None:
+            static.attach()
             try:
                 parts = self._parts(static, replayable=True)
                 self._replay = self._graphs.capture_parts(parts, compiled=static.compiled)
