@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         shard_map,
     )
     from orchestrator.session import load
-    from orchestrator.winner import build_step
+    from orchestrator.winner import apply, build_step
 
 __all__ = [
     "ConfigError",
@@ -37,6 +37,7 @@ __all__ = [
     "Trial",
     "Workload",
     "all_gather",
+    "apply",
     "axis_index",
     "build_step",
     "capture_step",
@@ -76,7 +77,7 @@ _HOMES = {
     ),
     "runtime.instruments.modules": ("profile_model",),
     "session": ("load",),
-    "winner": ("build_step",),
+    "winner": ("apply", "build_step"),
 }
 
 

@@ -1,48 +1,55 @@
 """The Python API: from a list of overrides to results."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.composer import composer
 from orchestrator.config.grid import Grid, build_grid
+from orchestrator.config.python_values import Overrides, lines_of, naming
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.trial import Trial
+from orchestrator.core.workload import Workload
 from orchestrator.report.results import Results
 from orchestrator.session import plan_grid, run_grid
 
 
 def sweep(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
+    workload: Callable[..., Workload] | None = None,
     config_dir: str | Path | None = None,
     config_name: str | None = None,
     quiet: bool = False,
 ) -> Results:
     """Runs every point of the grid that `overrides` describe, and ranks them.
 
-    A trial that fails is a row of the results. A wrong config raises `ConfigError` before
-    anything starts. Progress goes to standard error unless `quiet`.
+    They are Hydra's strings, or a dict or `DictConfig`. `workload` is a function that returns a
+    `Workload`; it may be a notebook's. A trial that fails is a row of the results. A wrong config
+    raises `ConfigError` before anything starts. Progress goes to standard error unless `quiet`.
     """
-    return run_grid(_grid(overrides, config_dir, config_name), quiet=quiet)
+    return run_grid(_grid(overrides, workload, config_dir, config_name), quiet=quiet)
 
 
 def run(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
+    workload: Callable[..., Workload] | None = None,
     config_dir: str | Path | None = None,
     config_name: str | None = None,
     quiet: bool = False,
 ) -> Trial:
     """`sweep` for exactly one configuration, whose trial it returns."""
-    grid = _grid(overrides, config_dir, config_name)
+    grid = _grid(overrides, workload, config_dir, config_name)
     if len(grid.points) != 1:
         raise ConfigError(f"run() takes one configuration, not {len(grid.points)}; use sweep()")
     return run_grid(grid, quiet=quiet)[0]
 
 
 def tune(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
+    workload: Callable[..., Workload] | None = None,
     config_dir: str | Path | None = None,
     config_name: str | None = None,
     quiet: bool = False,
@@ -51,24 +58,33 @@ def tune(
 
     Returns the configurations that it ran, ranked, and writes the winner as `best.yaml`.
     """
-    return run_grid(_grid(overrides, config_dir, config_name, search=True), quiet=quiet)
+    return run_grid(_grid(overrides, workload, config_dir, config_name, search=True), quiet=quiet)
 
 
 def plan(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
+    workload: Callable[..., Workload] | None = None,
     config_dir: str | Path | None = None,
     config_name: str | None = None,
     quiet: bool = False,
 ) -> Results:
     """Estimates each trial's FLOPs, parameters and memory. Starts no Ray and stores nothing."""
-    return plan_grid(_grid(overrides, config_dir, config_name), quiet=quiet)
+    return plan_grid(_grid(overrides, workload, config_dir, config_name), quiet=quiet)
 
 
 def _grid(
-    overrides: Sequence[str], folder: str | Path | None, name: str | None, *, search: bool = False
+    overrides: Overrides,
+    workload: Callable[..., Workload] | None,
+    folder: str | Path | None,
+    name: str | None,
+    *,
+    search: bool = False,
 ) -> Grid:
-    if isinstance(overrides, str) or not all(isinstance(line, str) for line in overrides):
-        raise ConfigError('overrides are a list of strings, such as ["batch_size=8,16"]')
     with composer([folder] if folder else [], name) as source:
-        return build_grid(source, overrides, search=search)
+        lines = lines_of(overrides, source, has_function=workload is not None)
+        if workload is not None:
+            if any(re.match(r"\+*workload(\._target_)?=", line) for line in lines):
+                raise ConfigError("the overrides name a workload, and so does workload=; keep one")
+            lines = [*naming(workload), *lines]
+        return build_grid(source, lines, search=search)

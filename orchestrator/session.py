@@ -33,11 +33,16 @@ from orchestrator.report.results import Results
 if TYPE_CHECKING:  # reading results needs no Hydra
     from orchestrator.config.grid import Grid
 
+# Where the launcher keeps its results, among the jobs' own folders.
+IN_A_HYDRA_SWEEP = "orchestrator-results"
+
 
 def load(folder: str | Path) -> Results:
     """The trials stored in a results folder or at a URI, also while a sweep is writing there."""
     if not is_uri(folder):
         path = Path(folder).expanduser().absolute()
+        if (path / IN_A_HYDRA_SWEEP / results_folder.MANIFEST).exists():
+            path /= IN_A_HYDRA_SWEEP
         trials = results_folder.flag_outdated(results_folder.read(path).values())
         return Results(trials, path, results_folder.read_study(path))
     with ObjectStore(str(folder)).local_copy() as path:

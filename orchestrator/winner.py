@@ -1,15 +1,15 @@
-"""`build_step`: the winner of a sweep, in the user's own training loop."""
+"""`build_step` and `apply`: the winner of a sweep, in the user's own training loop."""
 
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.choosing import script_winner, spec_of_winner
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.results import Ranked
-from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
 from orchestrator.core.workload import Workload
+from orchestrator.runtime.own_loop.apply import apply_in_script
 from orchestrator.runtime.own_loop.winner_step import WinnerStep
-from orchestrator.session import load
 
 
 def build_step(
@@ -27,7 +27,9 @@ def build_step(
             "build_step takes a Workload, or a function that returns one, "
             f"not {type(workload).__name__}"
         )
-    spec = _spec_of(winner)
+    spec = spec_of_winner(winner)
+    if spec.kind == "script":
+        raise ConfigError("the winner is of workload=script; use `orchestrator apply`")
     if spec.kind != "model":
         raise ConfigError(f"the winner is of workload={spec.kind}, which has no step to build")
     if reason := spec.illegal():
@@ -35,22 +37,10 @@ def build_step(
     return WinnerStep(workload, spec)
 
 
-def _spec_of(winner: str | Path | Trial | Ranked) -> Spec:
-    if isinstance(winner, str | Path):
-        path = Path(winner).expanduser()
-        if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir():
-            from orchestrator.config.export import read_standalone  # results need no Hydra
+def apply(winner: str | Path | Trial | Ranked) -> None:
+    """Gives the rest of this script the settings of a row, as `orchestrator apply` does.
 
-            return read_standalone(path)
-        winner = load(winner)
-    if isinstance(winner, Ranked):
-        if winner.best is None:
-            raise ConfigError(f"{winner.output or 'these results'} has no trial that can win")
-        winner = winner.best
-    if not isinstance(winner, Trial):
-        raise ConfigError(
-            f"the winner is a results folder, a best.yaml or a Trial, not {type(winner).__name__}"
-        )
-    if winner.status != "ok":
-        raise ConfigError(f"trial {winner.id} ended as {winner.status}: {winner.error}")
-    return Spec.from_config(winner.config)
+    Call it before the script makes its optimizer. `winner` is as for `build_step`.
+    """
+    spec, threads = script_winner(winner)
+    apply_in_script(spec, threads)

@@ -16,6 +16,7 @@ _COMMANDS = {
     "plan": "local",
     "tune": "local",
     "doctor": "local",
+    "apply": "script",
     "report": "stored",
     "compare": "stored",
     "submit": "jobs",

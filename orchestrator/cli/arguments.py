@@ -5,11 +5,17 @@ import re
 from orchestrator.config.composer import composer
 from orchestrator.config.flags import parse_flags, print_if_asked
 from orchestrator.config.grid import Grid, build_grid
+from orchestrator.config.python_values import written
+from orchestrator.core.script import Invocation
 from orchestrator.host.machine import version_of
 
 USAGE = """\
 Find the fastest correct way to run a PyTorch model.
 
+  orchestrator tune [OVERRIDE...] -- python train.py ...
+                                   search the settings for a script, which stays as it is
+  orchestrator apply DIR -- python train.py ...
+                                   run the real training with the winner
   orchestrator OVERRIDE...         run a trial or a sweep, and rank it
   orchestrator tune OVERRIDE...    search the space for the best, in a part of the runs
   orchestrator plan OVERRIDE...    estimate FLOPs and memory, and run nothing
@@ -38,7 +44,23 @@ def read_grid(arguments: list[str], *, search: bool = False) -> Grid | None:
         print(f"orchestrator {version_of('ray-torch-orchestrator') or '(not installed)'}")
         return None
     flags = parse_flags(arguments)
-    if print_if_asked(flags, USAGE, re.findall(r"^  orchestrator ([a-z]+) ", USAGE, re.MULTILINE)):
+    commands = list(dict.fromkeys(re.findall(r"^  orchestrator ([a-z]+) ", USAGE, re.MULTILINE)))
+    if print_if_asked(flags, USAGE, commands):
         return None
     with composer(flags.config_dirs, flags.config_name) as source:
         return build_grid(source, flags.overrides, search=search)
+
+
+def with_script(arguments: list[str]) -> list[str]:
+    """A command after `--` is short for workload=script. Overrides may stand there too."""
+    if "--" not in arguments:
+        return arguments
+    cut = arguments.index("--")
+    own, command = arguments[:cut], arguments[cut + 1 :]
+    if not command or ("=" in command[0] and all("=" in word for word in command)):
+        return arguments
+    ranks = Invocation.of(command).ranks_per_node
+    # An interpolation in it is the script's own.
+    words = [re.sub(r"(\\*)\$\{", r"\1\1\\${", word) for word in command]
+    script = ["workload=script", f"workload.command={written(words)}"]
+    return [*script, *([f"world_size={ranks}"] if ranks else []), *own]

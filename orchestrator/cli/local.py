@@ -2,7 +2,7 @@
 
 import sys
 
-from orchestrator.cli.arguments import read_grid
+from orchestrator.cli.arguments import read_grid, with_script
 from orchestrator.cli.output import conclude, output_flags, show
 from orchestrator.core.units import printable
 from orchestrator.jobs import inside
@@ -13,7 +13,7 @@ def tune(arguments: list[str]) -> int:
 
 
 def sweep(arguments: list[str], *, search: bool = False) -> int:
-    options, rest = output_flags().parse_known_args(arguments)
+    options, rest = output_flags().parse_known_args(with_script(arguments))
     grid = read_grid(rest, search=search)
     if grid is None:
         return 0

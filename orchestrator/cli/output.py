@@ -11,7 +11,7 @@ from orchestrator.core.errors import ConfigError
 from orchestrator.core.results import Ranked
 from orchestrator.core.units import printable
 from orchestrator.report.formats import FORMATS, as_table
-from orchestrator.report.snippet import snippet
+from orchestrator.report.snippet import apply_command, snippet
 
 
 def output_flags(formats: Iterable[str] = FORMATS) -> argparse.ArgumentParser:
@@ -31,6 +31,8 @@ def conclude(results: Ranked, options: argparse.Namespace) -> None:
         # The folder may also hold other commands' rows, and `best.yaml` is this one's winner.
         local = isinstance(results.output, Path)
         winner = f"{results.output}/best.yaml" if local else str(results.output)
+        if command := apply_command(results.best, str(results.output)):
+            text += f"To train with it: {command}\n"
         if code := snippet(results.best, winner):
             text += f"In your own loop:\n\n```python\n{code}```\n"
         # With data on standard output, it holds nothing else.

@@ -27,6 +27,8 @@ class SweepAxis:
 
     def override(self, value: Any) -> str | Assignment:
         """Text is for Hydra to compose: a group's option, or one of its own settings."""
+        if self.group and value is None:
+            return f"~{self.group}"
         if self.group:
             return f"{self.group}={QuotedString(value, Quote.single).with_quotes()}"
         return (
@@ -50,7 +52,7 @@ def read_axis(composer: Composer, line: str, *, intervals: bool = False) -> Swee
             raise ConfigError(f"'{line}': the group '{key}' cannot be deleted; choose an option")
         # `+experiment=x` is the common Hydra idiom, but ours is already in the defaults list.
         group = key if key == "experiment" else override.get_key_element()
-        return SweepAxis(key, [_option(key, str(value), options) for value in values], group=group)
+        return SweepAxis(key, [_option(key, value, options) for value in values], group=group)
     return SweepAxis(
         key, values, "~" if override.is_delete() else "+" if line.startswith("+") else ""
     )
@@ -113,7 +115,10 @@ def _plain(value: Any) -> Any:
     return value.text if isinstance(value, QuotedString) else value
 
 
-def _option(group: str, typed: str, options: list[str]) -> str:
+def _option(group: str, value: Any, options: list[str]) -> str | None:
+    if value is None and group == "experiment":
+        return None
+    typed = str(value)
     option = typed.removesuffix(".yaml").removesuffix(".yml")
     if option not in options and option.lower() not in options:
         raise ConfigError(f"{group}={option} is not known; {suggest(option, options)}")

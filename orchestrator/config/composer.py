@@ -4,6 +4,7 @@ Every use of `hydra._internal` is in this file.
 """
 
 import argparse
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -24,14 +26,23 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from orchestrator.config.files import UserFiles
 from orchestrator.config.schema import BUILT_IN, Config
-from orchestrator.core.errors import ConfigError, suggest
+from orchestrator.core.errors import ConfigError, closest, suggest
 
 PRIMARY = "orchestrator"
+
+
+def _open_schema() -> DictConfig:
+    """Its keys keep their types, and users' groups and helper keys may stand beside them."""
+    typed = OmegaConf.structured(Config)
+    return OmegaConf.create({name: typed._get_node(name) for name in typed})
+
+
+ConfigStore.instance().store(name="orchestrator_schema", node=_open_schema(), provider=PRIMARY)
 
 
 class Composer:
@@ -39,6 +50,7 @@ class Composer:
         SourcesRegistry.instance().register(UserFiles)
         self._state: dict[type, Any] = {}
         self._options: dict[str, list[str]] = {}
+        self._search_path: list[str] = []
         self._is_active = False
         # The flags that make this composer.
         self.flags = [
@@ -84,8 +96,27 @@ class Composer:
     def options(self, group: str) -> list[str]:
         """A config group's options; none if `group` is an ordinary key."""
         if group not in self._options:
-            self._options[group] = self.hydra.config_loader.get_group_options(group)
+            with _explaining():
+                self._options[group] = self.hydra.config_loader.get_group_options(
+                    group, config_name=self.name, overrides=self._search_path
+                )
         return self._options[group]
+
+    def search_as(self, overrides: Sequence[str]) -> None:
+        """Groups are looked for on any `hydra.searchpath` among these too."""
+        lines = [line for line in overrides if line.lstrip("+").startswith("hydra.searchpath=")]
+        if lines != self._search_path:
+            self._search_path, self._options = lines, {}
+
+    def set_job(self, hydra: DictConfig, number: int, folder: str, name: str) -> None:
+        """What `${hydra:...}` gives for one point of the grid. `name` lists its settings."""
+        config = OmegaConf.create({"hydra": hydra})
+        with read_write(config.hydra):
+            job = {"num": number, "id": str(number), "override_dirname": name}
+            config.hydra.job.merge_with(job)
+            own = os.path.join(folder, str(config.hydra.sweep.subdir))
+            config.hydra.runtime.output_dir = os.path.abspath(own)
+        HydraConfig.instance().set_config(config)
 
     def option_with(self, key: str) -> str | None:
         """An option of a group that has this key of the group's."""
@@ -99,19 +130,17 @@ class Composer:
         return [name for name in self.hydra.config_loader.list_groups("") if name != "hydra"]
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
-                config = self.hydra.config_loader.load_configuration(
-                    self.name, list(overrides), RunMode.RUN
-                )
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise ConfigError(_explain(error)) from None
+        with _explaining(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
+            config = self.hydra.config_loader.load_configuration(
+                self.name, list(overrides), RunMode.RUN
+            )
         if missing := [item.name for item in fields(Config) if item.name not in config.keys()]:  # noqa: SIM118
             raise ConfigError(
                 f"the config '{self.name}' has no '{missing[0]}'; "
                 f"begin it with `defaults: [{PRIMARY}, _self_]`"
             )
+        _check_helper_keys(config)
         HydraConfig.instance().set_config(config)  # for ${hydra:...}
         return config
 
@@ -133,6 +162,24 @@ def _exchange(state: dict[type, Any]) -> dict[type, Any]:
 
 def hydra_arguments() -> argparse.ArgumentParser:
     return get_args_parser()
+
+
+def _check_helper_keys(config: DictConfig) -> None:
+    """One that nothing refers to, and that is much like a key of ours, is a typo."""
+    known = [item.name for item in fields(Config)]
+    if others := [str(key) for key in config if key not in (*known, "hydra")]:
+        text, groups = str(OmegaConf.to_container(config)), config.hydra.runtime.choices
+        for key in (key for key in others if f"${{{key}" not in text and key not in groups):
+            if match := closest(key, known, cutoff=0.8):
+                raise ConfigError(f"unknown key '{key}'; did you mean '{match}'?")
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise ConfigError(_explain(error)) from None
 
 
 def _explain(error: BaseException) -> str:

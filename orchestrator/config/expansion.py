@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -17,6 +18,9 @@ from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import REPLICA_AXES
 from orchestrator.core.space import Settings, product
 
+SWEEP_DIR = "runs/${now:%Y-%m-%d_%H-%M-%S_%f}"
+_HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+
 
 @dataclass
 class Base:
@@ -26,6 +30,8 @@ class Base:
     hydra: DictConfig
     defaults: dict[str, Any]
     choices: dict[str, str]
+    # Whether it has a `${hydra:...}`, which costs milliseconds for each point.
+    asks_hydra: bool
     # The last point's config, and what was assigned to make it.
     last: tuple[DictConfig, list[Assignment]] | None = None
 
@@ -44,6 +50,8 @@ class Expansion:
         self._bases: dict[tuple[str, ...], Base] = {}
         # One for the grid, so that ${now:} is the same everywhere.
         self._resolver_cache: Any = None
+        self._folder: str | None = None
+        composer.search_as(lines)
         given = self._read(lines)
         chosen = given.get("experiment")
         variants = (
@@ -58,9 +66,19 @@ class Expansion:
         config = self._assigned(base, [item for item in overrides if isinstance(item, Assignment)])
         if self._resolver_cache is not None:
             OmegaConf.set_cache(config, self._resolver_cache)
+        if base.asks_hydra or any("${hydra" in str(item) for item in overrides):
+            self._set_job(experiment, settings, config, base)
         if config.global_batch:
             _fit_the_global_batch(config, {*experiment.axes, *settings})
         return config, base
+
+    def folder_of(self, base: Base) -> str:
+        """Of the results, where `output` names none."""
+        if self._folder is None:
+            dirs = cast(Any, OmegaConf.to_container(base.hydra))
+            is_named = dirs["run"]["dir"] != _HYDRAS_RUN_DIR and dirs["sweep"]["dir"] == SWEEP_DIR
+            self._folder = str(base.hydra.run.dir if is_named else base.hydra.sweep.dir)
+        return self._folder
 
     def resolve(self, config: DictConfig) -> dict[str, Any]:
         try:
@@ -71,6 +89,18 @@ class Expansion:
             raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         self._resolver_cache = OmegaConf.get_cache(config)
         return cast(dict[str, Any], resolved)
+
+    def _set_job(
+        self, experiment: Experiment, settings: Settings, config: DictConfig, base: Base
+    ) -> None:
+        number = 0
+        for levels in experiment.dimensions:
+            found = (i for i, level in enumerate(levels) if level.items() <= settings.items())
+            number = number * len(levels) + next(found, 0)
+        for earlier in takewhile(lambda other: other is not experiment, self.experiments):
+            number += math.prod(map(len, earlier.dimensions))
+        name = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
+        self._composer.set_job(base.hydra, number, config.output or self.folder_of(base), name)
 
     def _read(self, lines: Sequence[str]) -> dict[str, SweepAxis]:
         axes = (read_axis(self._composer, line, intervals=self._intervals) for line in lines)
@@ -175,4 +205,4 @@ def _compose(composer: Composer, lines: Sequence[str]) -> Base:
         if option is not None and not group.startswith("hydra/")
     }
     defaults = dict(values.all_keys(cast(Any, OmegaConf.to_container(config))))
-    return Base(config, hydra, defaults, choices)
+    return Base(config, hydra, defaults, choices, "${hydra" in str(defaults))

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from orchestrator.config.composer import composer
-from orchestrator.config.expansion import Expansion
+from orchestrator.config.expansion import SWEEP_DIR, Expansion
 from orchestrator.config.schema import RaySettings
 from orchestrator.config.validate import spec_of, validated
 from orchestrator.core.errors import ConfigError
@@ -21,7 +21,7 @@ def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
     """It names no option of a group, so it needs no other file and no later default changes it."""
     defaults = ["orchestrator_schema", "_self_", *({group: None} for group in _GROUPS)]
     whole = {"defaults": defaults, **_as_text(config), "ray": asdict(ray)}
-    whole["hydra"] = {"sweep": {"dir": "runs/${now:%Y-%m-%d_%H-%M-%S_%f}"}}
+    whole["hydra"] = {"sweep": {"dir": SWEEP_DIR}}
     return "# orchestrator --config-dir THIS_FOLDER --config-name best\n" + OmegaConf.to_yaml(whole)
 
 

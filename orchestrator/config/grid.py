@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
+
+import yaml
 
 from orchestrator.config.axes import MOST_POINTS
 from orchestrator.config.composer import Composer
-from orchestrator.config.expansion import Expansion, Experiment
-from orchestrator.config.schema import SHARED, Config
+from orchestrator.config.expansion import Base, Expansion, Experiment
+from orchestrator.config.schema import BUILT_IN, SHARED, Config
 from orchestrator.config.targets import check_target
 from orchestrator.config.validate import spec_of, validated
 from orchestrator.core.errors import ConfigError
@@ -41,11 +44,12 @@ def build_grid(composer: Composer, overrides: Sequence[str], *, search: bool = F
         with composer.active():
             raw, base = expansion.config(experiment, settings)
             config = validated(expansion.resolve(raw))
+            config.overrules = config.overrules or _overruled(base, experiment)
             config.ray.address = config.ray.address or os.environ.get("RAY_ADDRESS") or None
-            first[:] = first or [(config, config.output or base.hydra.sweep.dir)]
+            first[:] = first or [(config, config.output or expansion.folder_of(base))]
         _check_shared(config, first[0][0])
         spec = spec_of(config)
-        for group in ("workload", "data", "optimizer", "schedule"):
+        for group in ("workload", "data", "optimizer", "schedule", "transform"):
             check_target(group, getattr(spec, group), runs_here=not config.ray.address)
         return Point(spec, base.choices)
 
@@ -63,6 +67,22 @@ def build_grid(composer: Composer, overrides: Sequence[str], *, search: bool = F
             found.setdefault(made.spec.id, replace(made, position=len(found)))
     command = [*(["tune"] if search else []), *composer.flags, *overrides]
     return Grid(list(found.values()), spaces, *first[0], command, search)
+
+
+def _overruled(base: Base, experiment: Experiment) -> list[str]:
+    """What the overrides or a file name. A standalone config has no groups, and says it."""
+    roots = {key.partition(".")[0] for key in experiment.axes}
+    return [
+        group
+        for group, usual in _usual_choices().items()
+        if group in roots or (group in base.choices and base.defaults[group] != usual)
+    ]
+
+
+@cache
+def _usual_choices() -> dict[str, Any]:
+    files = {"optimizer": "optimizer/adamw.yaml", "schedule": "schedule/constant.yaml"}
+    return {key: yaml.safe_load((BUILT_IN / name).read_bytes()) for key, name in files.items()}
 
 
 def check_size(points: int) -> None:

@@ -67,7 +67,6 @@ class Config(Spec):
 # Keys that belong to a whole sweep.
 SHARED = ("output", "ray", "plan", "tune", "largest", "track", "profile")
 
-ConfigStore.instance().store(name="orchestrator_schema", node=Config, provider="orchestrator")
 for _name in CAPTURES:  # a mode needs a file only for keys of its own
     if not (BUILT_IN / "capture" / f"{_name}.yaml").exists():
         ConfigStore.instance().store(group="capture", name=_name, node={"name": _name})

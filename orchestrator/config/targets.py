@@ -9,13 +9,14 @@ from typing import Any
 
 from orchestrator.core.errors import ConfigError, closest, suggest
 from orchestrator.core.rules import Rule
+from orchestrator.core.spec import OF_HYDRA
 from orchestrator.host.fingerprints import PACKAGE
 
 
 def check_target(group: str, node: dict[str, Any], *, runs_here: bool) -> None:
     """`runs_here` is false on a joined cluster, whose nodes may have packages that we lack."""
     target = node.get("_target_")
-    if target is None and group in ("schedule", "data"):
+    if target is None and group in ("schedule", "data", "transform"):
         if group == "data" and len(node) > 1:
             raise ConfigError("data._target_ needs a value: the function that takes the other keys")
         return
@@ -24,11 +25,14 @@ def check_target(group: str, node: dict[str, Any], *, runs_here: bool) -> None:
     if len(parts) < 2 or not all(map(str.isidentifier, parts)) or parts[-1] == "py":
         raise ConfigError(f"{key}: expected MODULE.FUNCTION, such as my_model.build")
     if parts[0] == "__main__":
-        raise ConfigError(f"{key}: ranks import the function, so move it to a file of its own")
+        raise ConfigError(
+            f"{key}: ranks import the function, so move it to a file of its own, or pass it as "
+            "sweep(..., workload=FUNCTION)"
+        )
     file = Path(*parts[:-1]).with_suffix(".py")
     if parts[:2] == ["orchestrator", "workloads"] and (PACKAGE.parent / file).is_file():
         function = _check_definition(group, node, PACKAGE.parent / file, parts[-1])
-        for argument in function.args.args if function else []:
+        for argument in function.args.args if function and group == "workload" else []:
             _check_built_in_argument(argument, node, runs_here)
     elif file.is_file():
         _check_definition(group, node, file, parts[-1])
@@ -56,8 +60,8 @@ def _check_definition(
     if function is None or function.decorator_list or function.args.kwarg:
         return None
     accepted = [arg.arg for arg in function.args.args + function.args.kwonlyargs]
-    for argument in node.keys() - {"_target_", *accepted}:
-        if group in ("workload", "data") or node[argument] is not None:
+    for argument in node.keys() - {*OF_HYDRA, *accepted}:
+        if group in ("workload", "data", "transform") or node[argument] is not None:
             raise ConfigError(
                 f"{group}.{argument}: {name}() in {file.name} takes no such argument; "
                 f"{suggest(argument, accepted)}"

@@ -1,14 +1,17 @@
 """Checks on one resolved point of a grid, made before Ray starts."""
 
+import os
 import re
 import shlex
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import ConfigError, suggest
 from orchestrator.core.program import Program
 from orchestrator.core.rules import Rule, checked, rules_of
+from orchestrator.core.script import TrainingScript
 from orchestrator.core.spec import CaptureOptions, ParallelOptions, Spec
 from orchestrator.core.study import OBJECTIVES
 
@@ -30,8 +33,13 @@ def validated(resolved: dict[str, Any]) -> Config:
     if config.max_memory is not None:
         config.max_memory = int(config.max_memory)
     _check_objectives(config)
+    _settle_threads(config)
+    if config.transform.get("_target_") is None:
+        config.transform = {}
     if config.kind == "command":
         _check_program(config)
+    elif config.kind == "script":
+        _check_script(config)
     return config
 
 
@@ -58,12 +66,20 @@ def _check_objectives(config: Config) -> None:
     }
 
 
-def _check_program(config: Config) -> None:
-    node = config.workload
-    rules = rules_of(Program)
+def _settle_threads(config: Config) -> None:
+    """A rank's threads are its `cpus_per_rank`, which would overwrite the variable."""
+    for name in config.env.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        given = config.env[name]
+        if not given.isdecimal() or config.cpus_per_rank not in (None, int(given)):
+            raise ConfigError(f"env.{name}={given}: set cpus_per_rank alone, which sets it")
+        config.cpus_per_rank = Rule(at_least=1).check(f"env.{name}", int(given))
+
+
+def _check_command(node: dict[str, Any], schema: type) -> None:
+    rules = rules_of(schema)
     for key in node.keys() - {"_target_", *rules}:
         raise ConfigError(f"unknown key 'workload.{key}'; to pass it on, use workload.args.{key}")
-    node["unit"] = rules["unit"].check("workload.unit", node["unit"])
+    node |= {key: rules[key].check(f"workload.{key}", node[key]) for key in node.keys() & rules}
     try:
         words = (
             node["command"]
@@ -75,6 +91,21 @@ def _check_program(config: Config) -> None:
     node["command"] = [_as_variable(word) for word in words]
     if not words or not isinstance(node["args"], dict):
         raise ConfigError("workload.command must name a program, and workload.args be a mapping")
+
+
+def _check_script(config: Config) -> None:
+    _check_command(config.workload, TrainingScript)
+    invocation = TrainingScript.of(config).invocation(spec_of(config), {})
+    file = Path(invocation.target)
+    runs_here = not (config.ray.address or os.environ.get("RAY_ADDRESS"))
+    if runs_here and not (invocation.is_module or file.exists()):
+        others = suggest(file.name, [path.name for path in file.parent.glob("*.py")])
+        raise ConfigError(f"workload.command: there is no {file}; {others}")
+
+
+def _check_program(config: Config) -> None:
+    node = config.workload
+    _check_command(node, Program)
     try:
         if node["pattern"] is not None and not re.compile(node["pattern"]).groups:
             raise re.error("it needs a group around the number")

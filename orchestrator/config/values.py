@@ -15,7 +15,7 @@ from orchestrator.core.errors import ConfigError, closest
 from orchestrator.core.rules import KINDS, Rule
 
 # Groups whose keys are the arguments of a callable, so that users may add to them.
-_OPEN = ("workload", "data", "optimizer", "schedule", "env", "labels")
+OPEN_GROUPS = ("workload", "data", "optimizer", "schedule", "transform", "env", "labels")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def apply(config: DictConfig, assignment: Assignment) -> None:
     try:
         if assignment.prefix == "~":
             parent, _, name = key.rpartition(".")
-            if parent.partition(".")[0] not in _OPEN:
+            if parent.partition(".")[0] not in OPEN_GROUPS:
                 raise ConfigError(f"'{key}' cannot be deleted; set it to another value")
             with open_dict(node := OmegaConf.select(config, parent)):
                 del node[name]
@@ -64,19 +64,21 @@ def check_new_key(
     """Refuses a key that the config lacks, unless adding it is meant and can have an effect."""
     key = assignment.key
     root = key.partition(".")[0]
-    if key.startswith(("placement.labels.", "tune.limits.", "workload.args.")):
+    if key.startswith(
+        ("placement.labels.", "tune.limits.", "workload.args.", "transform._target_")
+    ):
         return
     if assignment.prefix == "+":
-        if root in _OPEN or (root not in known and not closest(key, known, cutoff=0.8)):
+        if root in OPEN_GROUPS or (root not in known and not closest(key, known, cutoff=0.8)):
             return
     elif root in ("env", "labels"):
         return
-    if root not in _OPEN and (option := option_with(key)):
+    if root not in OPEN_GROUPS and (option := option_with(key)):
         raise ConfigError(f"'{key}' is a key of {root}={option}, which this run does not use")
     same_ending = [name for name in known if name.endswith(f".{key}")]
     match = same_ending[0] if same_ending else _closest_key(key, known)
     hints = [f"did you mean '{match}'?"] if match else []
-    if root in _OPEN and assignment.prefix != "~":
+    if root in OPEN_GROUPS and assignment.prefix != "~":
         hints.append(f"to pass a new argument, write +{key}=...")
     raise ConfigError(f"unknown key '{key}'; {' Or, '.join(hints) or 'see --help for the keys'}")
 

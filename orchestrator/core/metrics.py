@@ -81,6 +81,7 @@ METRICS = Table(
     *(_time(f"step_time_{end}_s") for end in ("low", "high")),
     *(_time(f"latency_p{percent}_s") for percent in (50, 90, 99)),
     _time("input_wait_s"),
+    _time("between_steps_s"),
     Metric("cost_per_million_samples", is_timed=True, speed_power=-1),
     Metric("payback_steps", is_timed=True),
     *(Metric(f"{kind}_flops_per_step", show=units.count) for kind in ("executed", "elementwise")),
@@ -94,6 +95,7 @@ METRICS = Table(
     *map(
         Metric, ("samples_per_step", "tokens_per_sample", "reported", "largest_that_fits", "fits")
     ),
+    Metric("returned"),
 )
 
 

@@ -1,6 +1,6 @@
 """What a rank sends back, as JSON, for each kind of task."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class TimedReport(TypedDict):
@@ -75,6 +75,13 @@ class MeasureReport(TimedReport):
     phases: dict[str, Phase]
     # In the first run only.
     analysis: Analysis | None
+
+
+class ScriptReport(MeasureReport):
+    # The median time from one step to the next, which is no part of either.
+    between_steps_s: float
+    # What a Hydra job that ran to its end has returned.
+    returned: NotRequired[Any]
 
 
 # A few numbers for each tensor, by name. Two sketches are about as far apart as their tensors.

@@ -27,7 +27,14 @@ from orchestrator.core.options import (
 from orchestrator.core.rules import setting
 
 COLLECTIVES = "orchestrator.workloads.collectives.build"
-_NOT_MODELS = {"orchestrator.core.program.Program": "command", COLLECTIVES: "collectives"}
+SCRIPT = "orchestrator.core.script.TrainingScript"
+# The keys of a `_target_` node that are no arguments.
+OF_HYDRA = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
+_NOT_MODELS = {
+    "orchestrator.core.program.Program": "command",
+    COLLECTIVES: "collectives",
+    SCRIPT: "script",
+}
 
 
 @dataclass
@@ -43,6 +50,14 @@ class Placement:
     accelerator: str | None = None
     labels: dict[str, Any] = field(default_factory=dict)
     exclusive: bool = False
+
+
+@dataclass
+class LoaderOptions:
+    """None leaves a DataLoader as the user made it."""
+
+    workers: int | None = setting(None, at_least=0)
+    pin_memory: bool | None = None
 
 
 @dataclass
@@ -111,17 +126,25 @@ class Spec:
     max_memory: Any = setting(None, takes_size=True, above=0)
     timeout: float = setting(900.0, above=0)
     labels: dict[str, Any] = field(default_factory=dict)
+    transform: dict[str, Any] = field(default_factory=dict)
+    loader: LoaderOptions = field(default_factory=LoaderOptions)
+    # Of "optimizer" and "schedule", those that the config names. They replace a Workload's own.
+    overrules: list[str] = field(default_factory=list)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Spec":
         """A stored row's. Keys that its version did not have take their defaults."""
-        nested = {"measure": Measure, "placement": Placement}
+        nested = {"measure": Measure, "placement": Placement, "loader": LoaderOptions}
         return cls(**config | {key: kind(**config.get(key, {})) for key, kind in nested.items()})
 
     @property
     def id(self) -> str:
-        """Equal for specs that measure the same thing. The keys left out change no metric."""
+        """Equal for specs that measure the same thing.
+
+        The keys left out change no metric, but for `overrules`, which resuming looks at.
+        """
         settings = without_later_defaults(asdict(replace(self, timeout=0.0, profile=False)))
+        settings |= {"overrules": self.overrules} if self.kind == "script" else {}
         del settings["measure"]["pace_seconds"]
         return digest(settings)
 
@@ -159,8 +182,17 @@ class Spec:
 
     @property
     def kind(self) -> str:
-        """What it measures: "model", "command" or "collectives"."""
+        """What it measures: "model", "script", "command" or "collectives"."""
         return _NOT_MODELS.get(self.workload.get("_target_", ""), "model")
+
+    @property
+    def sees_the_model(self) -> bool:
+        """Whether it can be captured, counted, profiled and verified."""
+        return self.kind in ("model", "script")
+
+    @property
+    def loader_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self.loader).items() if value is not None}
 
     @property
     def replicas(self) -> int:
@@ -213,12 +245,14 @@ class Spec:
                 f"global_batch={self.global_batch} is not batch_size={self.batch_size} x "
                 f"accumulation={self.accumulation} x {self.replicas} replicas"
             )
-        if self.kind != "model":
+        if not self.sees_the_model:
             return self._illegal_without_a_model()
         precision, capture = self.number_format, self.capture_mode
         if self.device != AUTO and not precision.runs_on(self.device):
             devices = " and ".join(precision.devices or ()).upper()
             return f"precision={self.precision} exists only on {devices} devices"
+        if self.kind == "script":
+            return self._illegal_for_a_script()
         if self.master_weights and not precision.is_low:
             low = " or ".join(_LOW_PRECISIONS)
             return f"master_weights=true needs precision={low}, not {self.precision}"
@@ -237,11 +271,34 @@ class Spec:
             "a parallel layout": self.sharded,
             "checkpointing=true": self.checkpointing,
             "data": self.data.get("_target_"),
+            "transform": self.transform,
+            "loader": self.loader_settings,
         }
         for what in (what for what, asked in needing_a_model.items() if asked):
             return f"{what} has no effect on workload={self.kind}"
         if self.kind == "collectives" and self.world_size < 2:
             return "workload=collectives needs world_size=2 or more"
+        return None
+
+    def _illegal_for_a_script(self) -> str | None:
+        if self.number_format.scales_loss:
+            return (
+                f"precision={self.precision} needs a loss scaler in the script's own loop; use bf16"
+            )
+        plain, passed_on = Spec(), str(self.workload)
+        of_the_loop = ("mode", "batch_size", "accumulation", "clip_grad_norm", "master_weights")
+        its_own = {
+            key: getattr(self, key) != getattr(plain, key) and f"{{{key}}}" not in passed_on
+            for key in of_the_loop
+        }
+        its_own |= dict.fromkeys(self.overrules, True)
+        its_own["data"] = bool(self.data.get("_target_"))
+        its_own["parallel"] = ParallelOptions(**self.parallel) != ParallelOptions()
+        for key in (key for key, is_set in its_own.items() if is_set):
+            return (
+                f"{key} is the script's own choice, and cannot be set from outside; sweep the "
+                "script's argument with workload.args.NAME"
+            )
         return None
 
     def _illegal_layout(self) -> str | None:
@@ -287,6 +344,7 @@ _FIRST_KEYS = {
     "timeout labels",
     "measure": "warmup steps repeats pace_seconds",
     "placement": "accelerator labels exclusive",
+    "loader": "",
     "capture": "name mode blocks",
     "parallel": "name tensor pipeline context shard schedule compress bucket_mb rules sequence "
     "vocab find_unused",
@@ -295,6 +353,7 @@ _SCHEMAS = {
     "": Spec,
     "measure": Measure,
     "placement": Placement,
+    "loader": LoaderOptions,
     "capture": CaptureOptions,
     "parallel": ParallelOptions,
 }
@@ -309,6 +368,7 @@ _LATER_DEFAULTS = [
 def without_later_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """As it was before its later keys existed, so that adding a key changes no trial's id."""
     config = {key: dict(value) if key in _SCHEMAS else value for key, value in config.items()}
+    config.pop("overrules", None)
     for parent, key, default in _LATER_DEFAULTS:
         node = config.get(parent, {}) if parent else config
         if key in node and node[key] == default:
@@ -331,6 +391,10 @@ def flatten(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
     return pairs
 
 
+# They follow from other settings.
+_NO_SETTINGS = ("overrules", "workload.job.", "workload.function")
+
+
 def settings_of(config: dict[str, Any], choices: dict[str, str]) -> dict[str, Any]:
     """A config by the keys that one types. A group's value is the name of its option."""
     flat: dict[str, Any] = {}
@@ -343,4 +407,8 @@ def settings_of(config: dict[str, Any], choices: dict[str, str]) -> dict[str, An
         flat.update(flatten(value, "" if key == "labels" else f"{key}."))
         if key in ("capture", "parallel") and "name" in value:
             flat[key] = flat.pop(f"{key}.name")
-    return flat
+    labels = config.get("labels", {})  # the user's own groups end up there
+    flat |= {key: name for key, name in choices.items() if isinstance(labels.get(key), dict)}
+    if not config.get("transform", True):
+        flat["transform._target_"] = None
+    return {key: value for key, value in flat.items() if not key.startswith(_NO_SETTINGS)}

@@ -100,6 +100,8 @@ class Launch:
     import_paths: list[str]
     env: dict[str, str]
     cores: list[int]
+    # A folder that the run's ranks on this node share, and that is removed after it.
+    scratch: str | None = None
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,9 @@ class Workload:
         metrics: `metrics(model)` returns numbers by name, after the timed steps.
         phases: `phases(model, batch)` prepares parts of inference that are timed apart. It
             returns, by name, a function like `infer` and the tokens of a sample that it handles.
+        optimizer: `optimizer(model)` returns the optimizer, or what Lightning's
+            `configure_optimizers` does. A config that names an optimizer replaces it.
+        schedule: `schedule(optimizer)` returns a scheduler, which is stepped after each step.
     """
 
     model: torch.nn.Module
@@ -51,6 +54,8 @@ class Workload:
     init: Callable[[torch.nn.Module], None] | None = None
     metrics: Callable[[Any], Mapping[str, float]] | None = None
     phases: Callable[[Any, Any], Mapping[str, tuple[Callable[[Any, Any], Any], int]]] | None = None
+    optimizer: Callable[[Any], Any] | None = None
+    schedule: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if (self.batch is None) == (self.data is None):

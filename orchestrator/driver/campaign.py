@@ -69,12 +69,16 @@ class Campaign:
         if trial is None or (trial.stage == "cut" and not even_cut):
             return None
         ran_on = trial.environment.get("machines", [])
-        lacks_profile = spec.profile and spec.kind == "model" and not trial.profile
+        lacks_profile = spec.profile and spec.sees_the_model and not trial.profile
         holds = (
             trial.status in FINDINGS
             and not corrections.why_outdated(trial, spec)
             # A rank that was killed could not say which files it had read.
-            and (trial.sources or not ran_on or (spec.kind != "model" and trial.status == "ok"))
+            and (trial.sources or not ran_on or (not spec.sees_the_model and trial.status == "ok"))
+            and all(
+                (part in spec.overrules) == (part in trial.config["overrules"])
+                for part in trial.environment.get("workload_has", ())
+            )
             and not (lacks_profile and trial.status == "ok")
             and all(machine_type(machine) in self._machine_types for machine in ran_on)
             and all(
@@ -117,7 +121,7 @@ class Campaign:
             name = f"{results_folder.LOGS}/{event.task.name}-rank{rank}.log"
             self._writer.save(name, redact(text).encode())
         spec, reports = event.task.spec, event.outcome.reports
-        if (event.task.kind, spec.kind) != ("measure", "model"):
+        if event.task.kind != "measure" or not spec.sees_the_model:
             return
         for rank, report in cast(dict[int, MeasureReport], reports).items():
             if (analysis := report["analysis"]) and (profile := analysis["profile"]):

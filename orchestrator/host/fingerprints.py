@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -31,17 +32,23 @@ def named_by(spec: Spec, folder: Path) -> dict[str, str]:
     """The files and folders that the workload's arguments name."""
     values = [value for _, value in flatten({"workload": spec.workload, "data": spec.data})]
     names = [item for v in values for item in (v if isinstance(v, list) else [v])]
+    if spec.kind == "script":  # as in --data=FILE; a job's own words name its outputs
+        names = [str(name).rpartition("=")[2] for name in names if name not in _of_job(spec)]
     paths = [folder / n for n in names if isinstance(n, str) and n and os.path.exists(folder / n)]
     return {_portable(path, folder): fingerprint(path) for path in paths}
 
 
-def used_by(spec: Spec, folder: Path, named_before: dict[str, str]) -> dict[str, str]:
-    """At the end of a run: the user's modules that it imported, and the paths that it was given."""
+def used_by(
+    spec: Spec, folder: Path, named_before: dict[str, str], read: Iterable[str] = ()
+) -> dict[str, str]:
+    """At the end of a run: the user's modules and `read` files, and the paths that it was given."""
     package = spec.workload["_target_"].partition(".")[0]
     found = {
         name: mark if named_before.get(name) == mark else WRITTEN
         for name, mark in named_by(spec, folder).items()
     }
+    for path in (Path(file) for file in read if is_users(file) and os.path.isfile(file)):
+        found[_portable(path, folder)] = fingerprint(path)
     for name, module in list(sys.modules.items()):
         # Not getattr: lazy modules import on any attribute access.
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -78,6 +85,10 @@ def fingerprint(path: Path) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     except OSError:
         return "unreadable"
+
+
+def _of_job(spec: Spec) -> list[str]:
+    return [word for word in spec.workload.get("job", {}).get("overrides", ()) if "hydra." in word]
 
 
 def _portable(path: Path, folder: Path) -> str:

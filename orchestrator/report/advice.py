@@ -8,7 +8,14 @@ from orchestrator.report import labels
 from orchestrator.report.ranking import times
 
 # Keys that can change what is learnt, not only how fast. The global batch is looked at apart.
-_TRAINING = ("precision", "master_weights", "parallel.compress", "clip_grad_norm", "seed")
+_TRAINING = (
+    "precision",
+    "master_weights",
+    "parallel.compress",
+    "clip_grad_norm",
+    "seed",
+    "loader.workers",
+)
 _TRAINING_GROUPS = ("workload", "data", "optimizer", "schedule")
 _ONLY_SPEED = ("optimizer.fused", "optimizer.foreach", "workload.channels_last", "workload.meta")
 

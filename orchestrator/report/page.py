@@ -11,6 +11,7 @@ import jinja2
 
 from orchestrator.core.module_tree import ModuleTree
 from orchestrator.core.results import Ranked
+from orchestrator.core.spec import SCRIPT
 from orchestrator.core.trial import Trial
 from orchestrator.core.units import printable
 from orchestrator.report.advice import advice
@@ -76,7 +77,9 @@ def _verdict(best: Trial) -> tuple[str, str]:
         return "good", "Verified"
     config, reason = best.config, best.verification.get("reason")
     if best.capture_used and config.get("verify") and not reason:
-        return "good", "The reference itself: plain eager fp32"
+        is_script = config.get("workload", {}).get("_target_") == SCRIPT
+        reference = "the script untouched" if is_script else "plain eager fp32"
+        return "good", f"The reference itself: {reference}"
     return "unsure", f"Not verified: {reason}" if reason else "Not verified"
 
 

@@ -8,7 +8,7 @@ from orchestrator.core import stats, units
 from orchestrator.core.collectives import sent_bytes
 from orchestrator.core.metrics import METRICS, described
 from orchestrator.core.results import Ranked
-from orchestrator.core.spec import settings_of
+from orchestrator.core.spec import SCRIPT, settings_of
 from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
@@ -151,17 +151,16 @@ def _answer(results: Ranked, names: list[str]) -> list[str]:
 
 
 def _standing(best: Trial) -> str:
+    is_script = best.config.get("workload", {}).get("_target_") == SCRIPT
     if best.verified:
-        return ", verified against eager fp32 (✓)"
+        return f", verified against {'the untouched script' if is_script else 'eager fp32'} (✓)"
     if best.is_in_doubt:
         return ", not verified: no trial that can win could be"
     if not best.capture_used:  # it is no model
         return ""
-    return (
-        ", the eager fp32 reference"
-        if best.config.get("verify")
-        else ", not verified (verify=false)"
-    )
+    if not best.config.get("verify"):
+        return ", not verified (verify=false)"
+    return ", the script untouched" if is_script else ", the eager fp32 reference"
 
 
 def _numbers(rows: list[int]) -> str:

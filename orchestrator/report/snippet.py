@@ -1,4 +1,6 @@
-"""Python that trains with a search's winner in the user's own loop."""
+"""Python, or a command, that trains with a search's winner."""
+
+import shlex
 
 from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
@@ -27,3 +29,11 @@ def snippet(trial: Trial, winner: str) -> str | None:
         "    result = step(*micro_batches)",
     ]
     return "\n".join(lines) + "\n"
+
+
+def apply_command(trial: Trial, winner: str) -> str | None:
+    """None for what is not a script."""
+    spec = Spec.from_config(trial.config)
+    if spec.kind != "script":
+        return None
+    return shlex.join(["orchestrator", "apply", winner, "--", *spec.workload["command"]])

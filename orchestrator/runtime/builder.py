@@ -11,6 +11,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model.optimization import Optimization
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.model.recompute import recompute
 from orchestrator.runtime.parallel.layout import Layout, intercept_functions
@@ -25,6 +26,7 @@ class Built:
     layout: Layout
     # None where each rank holds and updates a whole model.
     shards: ShardedWeights | None
+    optimization: Optimization
 
 
 def build(
@@ -65,10 +67,12 @@ def build(
     layout.finish()
 
     shards = ShardedWeights(layout, use_ddp=use_ddp) if spec.sharded else None
+    optimization = Optimization(spec, layout.workload, shards.stand_ins if shards else None)
+    layout.notes += optimization.notes
     recipe = Recipe(
         model=model,
         loss=layout.loss,
-        optimizer=assembly.build_optimizer(spec, shards.copies if shards else model.parameters()),
+        optimizer=optimization.optimizer,
         precision=spec.number_format,
         clip_grad_norm=spec.clip_grad_norm,
         master_weights=spec.master_weights,
@@ -78,7 +82,7 @@ def build(
         shards=shards,
         has_compiled_modules=bool(compiled),
     )
-    return Built(step_for(recipe), layout, shards)
+    return Built(step_for(recipe), layout, shards, optimization)
 
 
 def _modules_to_compile(spec: Spec, layout: Layout) -> list[torch.nn.Module]:

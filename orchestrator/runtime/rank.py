@@ -5,10 +5,10 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,6 +22,7 @@ from orchestrator.runtime.tasks.collectives import measure_collective
 from orchestrator.runtime.tasks.command import run_command
 from orchestrator.runtime.tasks.measure import measure
 from orchestrator.runtime.tasks.plan.plan import plan
+from orchestrator.runtime.tasks.script.run import ScriptRun
 from orchestrator.runtime.tasks.verify.curve import curve
 from orchestrator.runtime.tasks.verify.masks import list_masks
 from orchestrator.runtime.tasks.verify.probe import probe
@@ -34,18 +35,30 @@ _CHECKS: dict[str, Callable[[Task, torch.device], Report]] = {
 }
 
 
-def run(launch: Launch, rendezvous: int | None) -> dict[str, Any]:
+def run(launch: Launch, rendezvous: int | None, send: Callable[[Any], NoReturn]) -> NoReturn:
+    """`send` ends the process."""
     started = time.perf_counter()
     task, folder = launch.task, Path(launch.folder)
     named = fingerprints.named_by(task.spec, folder)
-    sent: dict[str, Any]
+
+    def end(result: Report | BaseException, read: Sequence[str] = ()) -> NoReturn:
+        sent: dict[str, Any] = {"report": result, "failure": None}
+        if isinstance(result, BaseException):
+            traceback.print_exception(result)
+            failure = failures.explain(result, int(launch.env["RANK"]))
+            sent = {"report": None, "failure": asdict(failure)}
+        send(sent | {"sources": fingerprints.used_by(task.spec, folder, named, read)})
+
     try:
         _settle_in(launch)
-        sent = {"report": _perform(task, rendezvous, started), "failure": None}
+        if task.spec.kind == "script":
+            if rendezvous is not None:
+                os.close(rendezvous)  # the script listens on that port itself
+            ScriptRun(launch, end).run()
+        report = _perform(task, rendezvous, started)
     except BaseException as error:
-        traceback.print_exc()
-        sent = {"report": None, "failure": asdict(failures.explain(error, int(launch.env["RANK"])))}
-    return sent | {"sources": fingerprints.used_by(task.spec, folder, named)}
+        end(error)
+    end(report)
 
 
 def _perform(task: Task, rendezvous: int | None, started: float) -> Report:
@@ -77,7 +90,8 @@ def _settle_in(launch: Launch) -> None:
     os.environ.update(launch.env)
     os.sched_setaffinity(0, launch.cores)
     os.chdir(launch.folder)
-    sys.path[:0] = [launch.folder, *(p for p in launch.import_paths if p not in sys.path)]
+    if launch.task.spec.kind != "script":  # which has the paths that `python` would give it
+        sys.path[:0] = [launch.folder, *(p for p in launch.import_paths if p not in sys.path)]
     # Bytecode is checked by size and whole seconds, so it can outlive a quick edit.
     sys.dont_write_bytecode = True
     threads = launch.task.spec.cpus_per_rank or 1

@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend.device import Stepping, T
 from orchestrator.runtime.builder import build
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import Data, Feed, to_device
@@ -33,7 +34,8 @@ class Trainer:
         self.recipe = self.step.recipe
         self.step.before_micro_batch = self.seed_micro_batch
         self.model, self.optimizer = self.recipe.model, self.recipe.optimizer
-        self.schedule = assembly.build_schedule(spec, self.optimizer)
+        self.schedule = built.optimization.schedule()
+        self.optimization = built.optimization
         first = self.dims.position["data"] * spec.accumulation
         self.own_micro_batches = range(first, first + spec.accumulation)
         self._generators = seeds.generators(device)
@@ -71,12 +73,24 @@ class Trainer:
         self.finish_step()
         return result
 
+    def drive(self, instrument: Stepping[T], steps: int) -> T:
+        """Takes the `steps` that it asks for, on batches that are made ahead."""
+        self.feed.prepare(range(self.steps_taken, self.steps_taken + steps))
+        try:
+            while True:
+                next(instrument)
+                self.advance()
+        except StopIteration as end:
+            return end.value
+        finally:
+            instrument.close()
+
     def compute(self, batches: Sequence[Any]) -> Any:
         return self.layout.run(self.step, [to_device(batch, self.device) for batch in batches])
 
     def finish_step(self) -> None:
         if self.schedule:
-            self.schedule.step()
+            self.optimization.step_schedule(self.schedule)
         if self._may_stop_seeding:  # seeding what never draws would only add to the step time
             from_torch, self.seeds_libraries = self.has_drawn()
             if not (from_torch or self.seeds_libraries):

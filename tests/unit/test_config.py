@@ -177,7 +177,11 @@ def test_cfg_and_help(capsys):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/*.yaml")), ids=lambda p: p.stem)
 def test_every_shipped_option_composes(folder, file):
-    required = {"custom": ["workload._target_=known.linear"], "hf": ["workload.name=x"]}
+    required = {
+        "script": ["workload.command=python -m pip"],
+        "custom": ["workload._target_=known.linear"],
+        "hf": ["workload.name=x"],
+    }
     required["command"] = ["workload.command=true"]
     found = specs(f"{file.parent.name}={file.stem}", *required.get(file.stem, []))
     assert all(math.isfinite(spec.samples_per_step) for spec in found)

@@ -30,7 +30,8 @@ from orchestrator.core.task import Launch
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
-Entry = Callable[[Launch, int | None], dict[str, Any]]
+# Its last argument sends its report and ends the process, from however deep in the stack.
+Entry = Callable[[Launch, int | None, Callable[[Any], NoReturn]], None]
 
 
 def serve(control: socket.socket, entry_name: str, preloads: list[str]) -> None:
@@ -126,8 +127,12 @@ def _be_rank(
     faulthandler.register(signal.SIGUSR1, stack, all_threads=True)
     with open(launch, "rb") as file:
         settings = pickle.load(file)
+    entry(settings, store, lambda sent: _exit_after(_write, sent, report))
+
+
+def _write(sent: Any, report: int) -> None:
     with open(report, "w") as file:
-        json.dump(entry(settings, store), file)
+        json.dump(sent, file)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import socket
 import tempfile
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,12 @@ class Agent:
         return self._address, store.getsockname()[1]
 
     def run(self, run: str, share: Share) -> Outcome:
+        if share.task.spec.kind != "script":
+            return self._run(run, share, None)
+        with tempfile.TemporaryDirectory(prefix="trial-", ignore_cleanup_errors=True) as scratch:
+            return self._run(run, share, scratch)
+
+    def _run(self, run: str, share: Share, scratch: str | None) -> Outcome:
         spec = share.task.spec
         aborted = self._aborted.setdefault(run, threading.Event())
         listening = self._stores.pop(run, None)
@@ -74,7 +81,7 @@ class Agent:
             processes = [
                 RankProcess(
                     server,
-                    self._launch(share, rank, claim),
+                    replace(self._launch(share, rank, claim), scratch=scratch),
                     file if one_node else None if rank else listening,
                 )
                 for rank in share.ranks

@@ -45,7 +45,9 @@ def aggregate(point: Point, evidence: Evidence) -> Trial:
     if evidence.cut:
         trial = noted(replace(trial, stage="cut"), "cut short after one run, and not verified")
     trial = _with_runs(trial, spec, evidence)
-    if trial.runs and spec.profile and spec.kind == "model":
+    for first in (one.reports[0] for one in evidence.timed if "returned" in one.reports[0]):
+        trial = _with_metrics(trial, {"returned": first["returned"]})
+    if trial.runs and spec.profile and spec.sees_the_model:
         reports: list[MeasureReport] = evidence.timed[0].by_rank
         profiles = [cast(Profile, _analysis(report)["profile"]) for report in reports]
         trial = replace(trial, profile=diagnosis.summarise(spec, profiles, trial.metrics))
@@ -121,7 +123,7 @@ def _described(trial: Trial, spec: Spec, reports: list[TimedReport]) -> Trial:
         losses=[fmean(step) for step in zip(*losses, strict=False)],
         metrics=metrics,
     )
-    if spec.kind != "model":
+    if not spec.sees_the_model:
         return trial
     return _of_a_model(trial, spec, cast(list[MeasureReport], reports))
 

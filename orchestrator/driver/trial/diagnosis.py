@@ -116,6 +116,12 @@ def _advice(bound: str, spec: Spec) -> str:
     larger = f"batch_size={2 * spec.batch_size}"
     unfused = spec.capture_mode is not FUSED
     in_fp32 = not spec.number_format.is_low
+    if spec.kind == "script":
+        larger = "a larger batch, through the script's own argument"
+        if bound in ("input", "communication"):
+            return (
+                f"loader.workers={2 * (spec.loader.workers or 1)}" if bound == "input" else larger
+            )
     if bound == "input":
         return (
             f"a DataLoader with more num_workers, and cpus_per_rank={2 * (spec.cpus_per_rank or 1)}"

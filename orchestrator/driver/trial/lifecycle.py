@@ -11,6 +11,7 @@ from orchestrator.core.trial import Trial
 from orchestrator.driver.scheduler import Request, Script
 from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
 from orchestrator.driver.verify.reference import is_reference
+from orchestrator.driver.verify.scripts import ScriptVerification
 from orchestrator.driver.verify.verdict import Verdict
 from orchestrator.driver.verify.verification import Verification
 from orchestrator.host import fingerprints
@@ -58,10 +59,12 @@ def _gather(
     spec = point.spec
     if reason := spec.illegal():
         raise _Stopped(Failure("invalid", reason))
-    yield from _time(spec, 0, evidence, shared=shared)
+    # The losses of a script's first run are what its other trials are compared with.
+    is_untouched = spec.kind == "script" and is_reference(spec)
+    yield from _time(spec, 0, evidence, shared=shared or is_untouched)
     so_far = aggregate(point, evidence)
     _check_memory(spec, so_far)
-    to_verify = spec.verify and spec.kind == "model" and not is_reference(spec)
+    to_verify = spec.verify and spec.sees_the_model and not is_reference(spec)
     if (to_verify or spec.measure.repeats > 1) and enough(so_far):
         evidence.cut = True
         return
@@ -90,7 +93,8 @@ def _check_memory(spec: Spec, trial: Trial) -> None:
 
 
 def _verify(spec: Spec, evidence: Evidence, losses: list[float]) -> Script[Verdict]:
-    verification = Verification(
+    kind = ScriptVerification if spec.kind == "script" else Verification
+    verification = kind(
         spec, lambda task: _run(Request(task), evidence), partial(_check_sources, evidence)
     )
     return (yield from verification.run(losses))

@@ -32,7 +32,7 @@ def run_of(spec: Spec, outcome: Outcome) -> Run:
         "step_time_s": max(fmean(report["step_times_s"]) for report in timed),
         "rank_step_times_s": [report["step_times_s"] for report in timed],
     }
-    if spec.kind != "model":
+    if not spec.sees_the_model:
         return run
     reports: list[MeasureReport] = outcome.by_rank
     run["input_wait_s"] = max(report["input_wait_s"] for report in reports)
@@ -59,7 +59,10 @@ def speeds(spec: Spec, outcomes: list[Outcome], known: dict[str, Any]) -> dict[s
             metrics[f"{name}_bytes_per_s"] = known[f"{name}_bytes"] / step_time.value
     else:
         metrics |= _rates(spec, step_time.value, known)
-    if spec.kind == "model":
+    if spec.kind == "script":
+        gaps = (max(r["between_steps_s"] for r in outcome.by_rank) for outcome in outcomes)
+        metrics["between_steps_s"] = median(gaps)
+    if spec.sees_the_model:
         metrics["input_wait_s"] = median(run["input_wait_s"] for run in runs)
         metrics |= _phases(spec, outcomes)
     return metrics

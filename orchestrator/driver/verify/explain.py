@@ -123,6 +123,7 @@ def _changes(spec: Spec) -> str:
         f"world_size={spec.world_size}": spec.world_size > 1,
         f"parallel={spec.sharding.name}": spec.sharding.name != spec.on_one_rank().sharding.name,
         "checkpointing=true": spec.checkpointing,
+        f"transform._target_={spec.transform.get('_target_')}": spec.transform,
     }
     return " or ".join(setting for setting, is_set in changed.items() if is_set)
 

@@ -13,6 +13,8 @@ from orchestrator.driver.verify.differences import ALL, differences, ratio
 # Some models magnify rounding. They are allowed this many times what jittering the reference's
 # own weights by one rounding error does to it.
 NOISE_FACTOR = 6.0
+# One jitter may miss a jump, such as a token's change of expert, that the trial's rounding makes.
+MOST_JITTERS = 3
 # An allowance beyond this would let a plainly wrong gradient through.
 MEANINGLESS = 0.9
 # An optimizer that follows real gradients scales one that is pure rounding error up to a full step.
@@ -30,9 +32,12 @@ class Problem(NamedTuple):
     precision: str
 
     def __str__(self) -> str:
+        return self.against("eager fp32 on one rank")
+
+    def against(self, reference: str) -> str:
         what = self.quantity if self.name == ALL else f"{self.quantity} of {self.name}"
         return (
-            f"step {self.step}: the {what} differs from eager fp32 on one rank by "
+            f"step {self.step}: the {what} differs from {reference} by "
             f"{self.error:.2g}, relative; {self.precision} allows {self.allowed:.2g}"
         )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.core.options import CPU, EAGER, FP32
-from orchestrator.core.spec import Measure, Spec
+from orchestrator.core.spec import LoaderOptions, Measure, Spec
 
 
 class Pair(NamedTuple):
@@ -16,21 +16,28 @@ class Pair(NamedTuple):
 
 
 def is_reference(spec: Spec) -> bool:
-    plain = spec.capture_mode is EAGER and spec.number_format is FP32 and spec.world_size == 1
-    return plain and not spec.checkpointing and not spec.sharded
+    plain = spec.capture_mode is EAGER and spec.number_format is FP32
+    plain = plain and not (spec.checkpointing or spec.transform)
+    if spec.kind == "script":
+        return plain and not spec.loader_settings
+    return plain and spec.world_size == 1 and not spec.sharded
 
 
 def reference_of(spec: Spec) -> Spec:
-    """The same training on one rank. Settings that cannot matter are reset, so trials share it."""
+    """The same training on one rank. Settings that cannot matter are reset, so trials share it.
+
+    A script stays on its own ranks, and is the trial that a sweep has of it untouched.
+    """
+    spec = replace(spec, precision=FP32.name, checkpointing=False, transform={})
+    if spec.kind == "script":
+        return replace(spec.captured_as(EAGER), loader=LoaderOptions())
     return replace(
         spec.on_one_rank(),
         accumulation=spec.accumulation * spec.replicas,
         global_batch=None,
         nodes=None,
         placement=replace(spec.placement, exclusive=False),
-        precision=FP32.name,
         master_weights=False,
-        checkpointing=False,
         measure=Measure(),
         peak_tflops=None,
         labels={},

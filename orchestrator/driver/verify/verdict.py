@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.core.task import Failure
+
 
 @dataclass
 class Verdict:
@@ -13,3 +15,9 @@ class Verdict:
     # Further keys of a row's `verification`, and notes for the row.
     details: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+
+class NoVerdict(Exception):
+    def __init__(self, who: str, failure: Failure) -> None:
+        super().__init__(f"{who} ended as {failure.status}: {failure.message.splitlines()[0]}")
+        self.status = failure.status

@@ -7,11 +7,12 @@ from typing import Any
 
 from orchestrator.core.reports import VerifyReport
 from orchestrator.core.spec import Measure, Spec
-from orchestrator.core.task import Check, Failure, Outcome, Task
+from orchestrator.core.task import Check, Outcome, Task
 from orchestrator.driver.scheduler import Request, Script
 from orchestrator.driver.verify import explain
 from orchestrator.driver.verify.judge import (
     MEANINGLESS,
+    MOST_JITTERS,
     Judgement,
     Problem,
     judge,
@@ -20,17 +21,9 @@ from orchestrator.driver.verify.judge import (
 )
 from orchestrator.driver.verify.masks import fault_in_masks
 from orchestrator.driver.verify.reference import in_fp32, pairs_for
-from orchestrator.driver.verify.verdict import Verdict
+from orchestrator.driver.verify.verdict import NoVerdict, Verdict
 
-# One jitter may miss a jump, such as a token's change of expert, that the trial's rounding makes.
-_MOST_JITTERS = 3
 _HANDED_OVER = "depend on the rank or the run, so the reference was given the trial's"
-
-
-class _NoVerdict(Exception):
-    def __init__(self, who: str, failure: Failure) -> None:
-        super().__init__(f"{who} ended as {failure.status}: {failure.message.splitlines()[0]}")
-        self.status = failure.status
 
 
 class Verification:
@@ -52,7 +45,7 @@ class Verification:
     def run(self, timed_losses: list[float]) -> Script[Verdict]:
         try:
             verdict = yield from self._verify(timed_losses)
-        except _NoVerdict as error:
+        except NoVerdict as error:
             return Verdict(None, str(error), details={"failed": self._differs})
         if verdict.verified is not False and (exact := in_fp32(self._pair.trial)):
             # A low precision's tolerance would hide a small fault of the layout or the capture.
@@ -83,7 +76,7 @@ class Verification:
         spec, jittered = self._pair.trial, list[VerifyReport]()
         while (found := judge(spec, probes, expected, jittered)).problems:
             self._differs = True
-            if len(jittered) == _MOST_JITTERS:
+            if len(jittered) == MOST_JITTERS:
                 return (yield from self._mismatch(found, probes, expected))
             jittered.append((yield from self._reference(jitter=self._jitter(len(jittered)))))
         if found.too_noisy:
@@ -103,7 +96,7 @@ class Verification:
             self._pair = pair
             try:
                 expected = yield from self._reference()
-            except _NoVerdict as error:
+            except NoVerdict as error:
                 if too_large is None and error.status != "oom":
                     raise
                 too_large = too_large or error
@@ -169,7 +162,7 @@ class Verification:
             probes = yield from self._probe(traced_step=step, sends_batches=sends, may_fail=True)
             inputs = {"batches": _sent(probes) if sends else (), "weights": probes[0]["weights"]}
             expected = yield from self._reference(traced_step=step, **inputs)
-        except _NoVerdict:
+        except NoVerdict:
             return None
         return explain.first_to_part(self._pair.trial, probes, expected)
 
@@ -202,12 +195,12 @@ class Verification:
             return Verdict(True, None, found.errors, {"curve_steps": 0})
         try:
             curve, jittered = (yield from self._curve()), list[list[float]]()
-        except _NoVerdict as error:
+        except NoVerdict as error:
             self._notes.append(f"the curve of losses was not compared: {error}")
             curve, jittered = [], []
         while (late := judge_curve(spec, losses, curve, jittered)).problems:
             self._differs = True
-            if len(jittered) == _MOST_JITTERS:
+            if len(jittered) == MOST_JITTERS:
                 late.errors |= found.errors
                 return _explained(late.problems[0], late, None, "", explain.cause_of_curve(spec))
             jittered.append((yield from self._curve(jitter=self._jitter(len(jittered)))))
@@ -235,7 +228,7 @@ class Verification:
     def _shared(self, task: Task) -> Script[Any]:
         outcome = yield Request(task, keep=not (task.check.batches or task.check.weights))
         if outcome.failure:
-            raise _NoVerdict("the reference run", outcome.failure)
+            raise NoVerdict("the reference run", outcome.failure)
         self._seen(outcome)
         return outcome.reports[0]
 
@@ -243,7 +236,7 @@ class Verification:
 def _further_run(task: Task) -> Script[Outcome]:
     outcome = yield Request(task)
     if outcome.failure:
-        raise _NoVerdict("a further run of the trial", outcome.failure)
+        raise NoVerdict("a further run of the trial", outcome.failure)
     return outcome
 
 

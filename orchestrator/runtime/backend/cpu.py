@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import time
+from collections.abc import Callable
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Self
@@ -14,7 +15,7 @@ from torch.profiler import ProfilerActivity
 
 from orchestrator.core.options import Precision
 from orchestrator.host.machine import cpu_name
-from orchestrator.runtime.backend.device import Device, Measured
+from orchestrator.runtime.backend.device import Device, Stepping
 from orchestrator.runtime.backend.torch_private import allocations
 
 
@@ -42,15 +43,22 @@ class Cpu(Device):
     def clock(self) -> HostClock:
         return HostClock()
 
-    def peak_memory(self, training: Measured) -> tuple[int, int | None]:
+    def peak_memory(
+        self, model: torch.nn.Module, zero_grad: Callable[[], None] | None
+    ) -> Stepping[tuple[int, int | None]]:
         """The tensors alive between steps, plus the high-water mark of a step's own allocations."""
+
+        def still_alive() -> int:
+            return sum(size for storage, size in storages.items() if not storage.expired())
+
         gc.collect()
-        storages = _live_storages(training.model)
-        training.zero_grad()  # gradients that outlive this are DDP's buckets, or static buffers
-        resident = sum(size for storage, size in storages.items() if not storage.expired())
-        resident_set_is_fresh = _reset_resident_set_peak()
+        storages = _live_storages(model)
+        if zero_grad:
+            zero_grad()  # gradients that outlive this are DDP's buckets, or static buffers
+        resident, resident_set_is_fresh = still_alive(), _reset_resident_set_peak()
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            training.advance()
+            yield
+        resident = resident if zero_grad else still_alive()
         held = resident + max(accumulate(allocations(profile), initial=0))
         return held, resident_set_peak(os.getpid()) if resident_set_is_fresh else None
 

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.options import Precision
-from orchestrator.runtime.backend.device import Device, Measured
+from orchestrator.runtime.backend.device import Device, Stepping
 
 
 class EventClock:
@@ -51,10 +51,12 @@ class Cuda(Device):
     def clock(self) -> EventClock:
         return EventClock()
 
-    def peak_memory(self, training: Measured) -> tuple[int, int | None]:
+    def peak_memory(
+        self, model: torch.nn.Module, zero_grad: Callable[[], None] | None
+    ) -> Stepping[tuple[int, int | None]]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        training.advance()
+        yield
         torch.cuda.synchronize()
         # A replay allocates nothing: its activations are the idle part of the graph's private pool.
         idle_in_pools = sum(

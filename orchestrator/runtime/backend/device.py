@@ -1,14 +1,18 @@
 """What differs between kinds of device. Each row of `DEVICES` names its class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pkgutil import resolve_name
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity
 
 from orchestrator.core.options import DEVICES, Precision
+
+T = TypeVar("T")
+# An instrument that yields whenever a step is to be taken, since we cannot call a script's loop.
+Stepping = Generator[None, None, T]
 
 
 class Clock(Protocol):
@@ -17,16 +21,6 @@ class Clock(Protocol):
     def mark(self) -> None: ...
 
     def intervals(self) -> list[float]: ...
-
-
-class Measured(Protocol):
-    """A training, as far as measuring its memory needs one."""
-
-    model: torch.nn.Module
-
-    def advance(self) -> object: ...
-
-    def zero_grad(self) -> None: ...
 
 
 class Device(ABC):
@@ -47,8 +41,13 @@ class Device(ABC):
     def clock(self) -> Clock: ...
 
     @abstractmethod
-    def peak_memory(self, training: Measured) -> tuple[int, int | None]:
-        """Takes one step. The most bytes that tensors held, and that the process reserved."""
+    def peak_memory(
+        self, model: torch.nn.Module, zero_grad: Callable[[], None] | None
+    ) -> Stepping[tuple[int, int | None]]:
+        """The most bytes that tensors held in one step, and that the process reserved.
+
+        `zero_grad` lets go of the last step's gradients ahead of it.
+        """
 
     def nvml_uuid(self) -> str | None:
         return None

@@ -53,7 +53,7 @@ def join(spec: Spec, rendezvous: int | None) -> torch.device:
 def environment(device: torch.device) -> dict[str, Any]:
     return {
         "device": device_at(device).name() if is_accelerator(device) else device.type,
-        "backend": str(dist.get_backend()),
+        "backend": str(dist.get_backend()) if dist.is_initialized() else None,
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
@@ -67,7 +67,7 @@ def barrier(device: torch.device) -> None:
 
 def gathered(value: Any) -> list[Any]:
     """Every rank's, by rank."""
-    by_rank = [value] * dist.get_world_size()
+    by_rank = [value] * _world_size()
     if len(by_rank) > 1:
         dist.all_gather_object(by_rank, value)
     return by_rank
@@ -76,8 +76,13 @@ def gathered(value: Any) -> list[Any]:
 def all_min(value: int, device: torch.device) -> int:
     """The smallest of all ranks' values. It is a barrier too."""
     synchronize(device)
-    if dist.get_world_size() == 1:
+    if _world_size() == 1:
         return value
     agreed = torch.tensor([value], device=device)
     dist.all_reduce(agreed, dist.ReduceOp.MIN)
     return int(agreed)
+
+
+def _world_size() -> int:
+    """A script may have no process group."""
+    return dist.get_world_size() if dist.is_initialized() else 1

@@ -57,6 +57,16 @@ def use_the_sweeps_cache() -> None:
     _remember_instruction_sets()
 
 
+def cache_folders() -> list[str]:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    return [cache_dir(), default_cache_dir()]
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch._dynamo.OptimizedModule) for module in model.modules())
+
+
 @cache
 def _remember_instruction_sets() -> None:
     """Inductor tries out each vector instruction set in every process: most of a warm start."""

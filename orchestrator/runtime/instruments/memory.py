@@ -1,6 +1,6 @@
 """The most tensor memory that one steady-state step holds, and what it is made of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -12,18 +12,27 @@ from orchestrator.runtime.trainer import Trainer
 
 def measure_memory(trainer: Trainer) -> dict[str, int | None]:
     """Takes one more step."""
-    trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
-    held, reserved = device_at(trainer.device).peak_memory(trainer)
-    return {"peak_memory_bytes": held, "peak_reserved_bytes": reserved} | split(
-        trainer.recipe, held
-    )
+    device = device_at(trainer.device)
+    held, reserved = trainer.drive(device.peak_memory(trainer.model, trainer.zero_grad), 1)
+    parts = split(trainer.recipe, held)
+    return {"peak_memory_bytes": held, "peak_reserved_bytes": reserved} | parts
 
 
 def split(recipe: Recipe, peak: int) -> dict[str, int]:
-    model, optimizer, masters = recipe.model, recipe.optimizer, list(recipe.masters.values())
-    # An optimizer may hold aliases of the model's shards, with the same gradients or with copies.
-    holders = ([*model.parameters(), *masters], recipe.trained())
-    state = tensors_in(list(optimizer.state.values())) if optimizer else []
+    optimizers = [recipe.optimizer] if recipe.optimizer else []
+    return parts_of(recipe.model, optimizers, peak, [*recipe.masters.values()], recipe.trained())
+
+
+def parts_of(
+    model: torch.nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    peak: int,
+    masters: Sequence[torch.Tensor] = (),
+    aliases: Sequence[torch.Tensor] = (),
+) -> dict[str, int]:
+    """An optimizer may hold `aliases` of the model's shards, with the same gradients or copies."""
+    holders = ([*model.parameters(), *masters], aliases)
+    state = tensors_in([list(optimizer.state.values()) for optimizer in optimizers])
     parts = {
         "parameter_bytes": _bytes([*model.parameters(), *model.buffers()]),
         "gradient_bytes": max(_bytes(p.grad for p in ps if p.grad is not None) for ps in holders),

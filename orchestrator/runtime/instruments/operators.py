@@ -16,14 +16,14 @@ from torch.autograd import DeviceType
 from torch.profiler import profile
 
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.backend.device import device_at, synchronize
+from orchestrator.runtime.backend.device import Stepping, device_at, is_accelerator, synchronize
 from orchestrator.runtime.backend.torch_private import name_of, tensors_in
 from orchestrator.runtime.flops.counter import Counter
-from orchestrator.runtime.trainer import Trainer
 
 _CUDA_LAUNCH = re.compile(r"cu(da)?(LaunchKernel|LaunchCooperative|GraphLaunch)")
 _COMPILED = re.compile(r"Call CompiledFxGraph")
 COMPILED_KERNELS = "compiled kernels"
+PROFILED_STEPS = 3
 
 
 @dataclass
@@ -60,20 +60,16 @@ class _Costs(Counter):
                 costs[index] += amount
 
 
-def profile_step(trainer: Trainer) -> tuple[list[dict[str, Any]], int, str]:
-    """Its operators, its number of launches, and its trace."""
-    on_gpu = trainer.spec.on_gpus
-    costs = _Costs()
-    trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
+def profiling(device: torch.device) -> Stepping[tuple[list[dict[str, Any]], int, str]]:
+    """A step's operators, its number of launches, and its trace."""
+    on_gpu, costs = is_accelerator(device), _Costs()
     with costs.watching():
-        trainer.advance()
-    activities = device_at(trainer.device).profiler_activities
-    for _ in range(2):  # the first pass pays for the profiler's own start
-        trainer.feed.prepare(range(trainer.steps_taken, trainer.steps_taken + 1))
-        distributed.barrier(trainer.device)
-        with profile(activities=activities) as profiler:
-            trainer.advance()
-            synchronize(trainer.device)
+        yield
+    for _ in range(PROFILED_STEPS - 1):  # the first pass pays for the profiler's own start
+        distributed.barrier(device)
+        with profile(activities=device_at(device).profiler_activities) as profiler:
+            yield
+            synchronize(device)
     events = list(profiler.events() or [])
     operators = _operators(events, costs.by_name, on_gpu)
     if on_gpu:

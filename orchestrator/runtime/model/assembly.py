@@ -1,7 +1,6 @@
-"""Building what a spec describes: the workload, its optimizer and its schedule."""
+"""Building the workload that a spec describes."""
 
-import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,11 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
+from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import seeds
+from orchestrator.runtime.backend.torch_private import loader_with
 from orchestrator.runtime.model.feed import sample_batch
+from orchestrator.runtime.model.loading import loader_changes
+from orchestrator.runtime.model.targets import call_target, resolve_target
 
 # A workload, or a function that makes one.
 Source = Workload | Callable[[], Workload]
@@ -36,6 +38,10 @@ def build_workload(spec: Spec, source: Source | None = None) -> Workload:
         )
     if spec.data.get("_target_"):
         workload = replace(workload, batch=None, data=_dataset(spec))
+    if spec.loader_settings:
+        workload = replace(workload, data=_loader(workload, spec))
+    if spec.transform:
+        workload = replace(workload, model=transformed(workload.model, spec.transform))
     if spec.mode == "infer":
         workload.model.eval()
     if any(map(torch.nn.parameter.is_lazy, workload.model.parameters())):
@@ -69,10 +75,24 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def call_target(group: str, node: dict[str, Any]) -> Any:
-    return resolve_target(group, node)(
-        **{key: value for key, value in node.items() if key != "_target_"}
-    )
+def transformed(model: torch.nn.Module, node: dict[str, Any]) -> torch.nn.Module:
+    """A function that patches the model in place may return nothing."""
+    result = call_target("transform", node, model)
+    if not isinstance(result, torch.nn.Module | None):
+        raise OrchestratorError(
+            f"transform._target_={node['_target_']} must return a model, "
+            f"not {type(result).__name__}"
+        )
+    return model if result is None else result
+
+
+def _loader(workload: Workload, spec: Spec) -> DataLoader[Any]:
+    loader = workload.data
+    if not isinstance(loader, DataLoader):
+        raise InvalidTrial(
+            f"loader.{next(iter(spec.loader_settings))} needs a Workload whose data is a DataLoader"
+        )
+    return loader_with(loader, **loader_changes(loader, spec.loader))
 
 
 def _dataset(spec: Spec) -> Any:
@@ -91,42 +111,3 @@ def forward_of(workload: Workload, spec: Spec) -> Callable[[Any, Any], Any]:
     if forward is None:
         raise InvalidTrial("mode=train needs a `loss`, and this Workload has only `infer`")
     return forward
-
-
-def build_optimizer(spec: Spec, weights: Iterable[torch.Tensor]) -> torch.optim.Optimizer | None:
-    if spec.mode == "infer":
-        return None
-    trained = [weight for weight in weights if weight.requires_grad]
-    if not trained:
-        raise InvalidTrial("mode=train needs a parameter that requires a gradient; use mode=infer")
-    return resolve_target("optimizer", spec.optimizer)(trained, **_arguments(spec.optimizer))
-
-
-def build_schedule(spec: Spec, optimizer: torch.optim.Optimizer | None) -> Any:
-    if optimizer is None or spec.schedule.get("_target_") is None:
-        return None
-    return resolve_target("schedule", spec.schedule)(optimizer, **_arguments(spec.schedule))
-
-
-def _arguments(node: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in node.items() if key != "_target_" and value is not None}
-
-
-def resolve_target(group: str, node: dict[str, Any]) -> Any:
-    """Not `pkgutil.resolve_name`: it takes a submodule in place of a function of the same name."""
-    parts = node["_target_"].split(".")
-    found: Any = importlib.import_module(parts[0])
-    for depth, name in enumerate(parts[1:], 1):
-        if not hasattr(found, name):
-            path = ".".join(parts[: depth + 1])
-            try:
-                importlib.import_module(path)
-            except ModuleNotFoundError as error:
-                if error.name != path:
-                    raise
-                public = [item for item in dir(found) if not item.startswith("_")]
-                raise OrchestratorError(
-                    f"{group}._target_: there is no {path}; {suggest(name, public)}"
-                ) from None
-        found = getattr(found, name)
-    return found

@@ -9,15 +9,38 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.spec import LoaderOptions
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import loader_with
 
 _HOST = torch.device("cpu")
 # A sampler draws from generators that are seeded for it once in so many batches.
 _READ_AHEAD = 64
+# For each worker, as in torch.
+_BATCHES_AHEAD = 2
 
 # A batch's number in the series, and what the sampler gave for it.
 Order = Iterator[tuple[int, Any]]
+
+
+def loader_changes(loader: DataLoader[Any], options: LoaderOptions) -> dict[str, Any]:
+    """The attributes that give a loader these options."""
+    changes: dict[str, Any] = {}
+    if options.pin_memory is not None:
+        if options.pin_memory and not torch.accelerator.is_available():
+            raise InvalidTrial("loader.pin_memory=true has no effect without a GPU")
+        changes["pin_memory"] = options.pin_memory
+    if (workers := options.workers) is None or workers == loader.num_workers:
+        return changes
+    if isinstance(loader.dataset, IterableDataset):
+        raise InvalidTrial(
+            f"loader.workers={workers} could change what {type(loader.dataset).__name__} yields, "
+            "since each worker reads its own copy of an IterableDataset"
+        )
+    if not workers:
+        changes |= {"persistent_workers": False, "multiprocessing_context": None, "timeout": 0}
+    ahead = (loader.prefetch_factor or _BATCHES_AHEAD) if workers else None
+    return changes | {"num_workers": workers, "prefetch_factor": ahead}
 
 
 class Loader:

@@ -4,7 +4,7 @@
 that is split is a DTensor over this rank's own memory, so that DCP can reshard it.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from orchestrator.core.errors import ConfigError, OrchestratorError, suggest
 from orchestrator.runtime.backend.torch_private import EXTRA_STATE, local
 from orchestrator.runtime.capture.update.eager import needs_closure
-from orchestrator.runtime.model.assembly import build_optimizer
 from orchestrator.runtime.own_loop.stage_copies import StageCopies
 from orchestrator.runtime.parallel.layout import Region
 from orchestrator.runtime.trainer import Trainer
@@ -169,7 +168,7 @@ class Checkpoint:
     def _blank_state(self, weight: Tensor) -> dict[str, Any]:
         """DCP loads only into tensors that exist, and an optimizer makes them in its first step."""
         twin = torch.zeros_like(weight).requires_grad_()
-        optimizer = cast(Optimizer, build_optimizer(self._trainer.spec, [twin]))
+        optimizer = self._trainer.optimization.like_that_of(weight, twin)
         gradient = torch.zeros_like(twin)
         twin.grad = gradient.to_sparse(1) if type(optimizer) is torch.optim.SparseAdam else gradient
         optimizer.step()

@@ -53,6 +53,10 @@ class ShardedWeights:
             for name, parameter in self._trained.items()
             if parameter in own
         ]
+        # What the optimizer holds in place of each parameter that this rank updates.
+        self.stand_ins: dict[Tensor, Tensor] = {
+            self._trained[p.name]: p.weight for p in self.pieces
+        }
         self.copies = {piece.weight: self._copies_of(piece.region) for piece in self.pieces}
         # In a pipeline, the parameters that have had a gradient on this stage.
         self.reached: set[str] = set()

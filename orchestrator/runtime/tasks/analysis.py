@@ -12,7 +12,7 @@ from orchestrator.runtime.instruments.census import take_census
 from orchestrator.runtime.instruments.loss_notes import uneven_means, untrained_parameters
 from orchestrator.runtime.instruments.memory import measure_memory
 from orchestrator.runtime.instruments.modules import profile_model
-from orchestrator.runtime.instruments.operators import profile_step
+from orchestrator.runtime.instruments.operators import PROFILED_STEPS, profiling
 from orchestrator.runtime.instruments.peaks import peak_of
 from orchestrator.runtime.instruments.phases import time_phases
 from orchestrator.runtime.instruments.step_flops import flops_of_replica
@@ -49,7 +49,7 @@ def analyse(trainer: Trainer, timing: Timing) -> Analysis:
 
 def _profile(trainer: Trainer) -> Profile:
     steps = time_phases(trainer)
-    operators, launches, trace = profile_step(trainer)
+    operators, launches, trace = trainer.drive(profiling(trainer.device), PROFILED_STEPS)
     start = time.perf_counter()
     batches = trainer.feed.take(trainer.steps_taken)
     batch_s = time.perf_counter() - start if trainer.workload.batch else 0.0

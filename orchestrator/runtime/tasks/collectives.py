@@ -6,11 +6,11 @@ from orchestrator.core.reports import TimedReport
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.backend.device import time_calls
-from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model import targets
 
 
 def measure_collective(spec: Spec, device: torch.device) -> TimedReport:
-    collective = assembly.call_target("workload", spec.workload)
+    collective = targets.call_target("workload", spec.workload)
     collective.check()
     time_calls(collective, spec.measure.warmup, device)
     distributed.barrier(device)

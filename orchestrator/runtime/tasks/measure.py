@@ -55,7 +55,7 @@ def measure(task: Task, device: torch.device, started: float, pacer: Pacer | Non
             seconds=sum(max(0.0, spent - timing.step_time) for spent in run.capturing),
             cache=inductor.cache_state() if spec.compiles else None,
         ),
-        environment=distributed.environment(device),
+        environment=distributed.environment(device) | trainer.optimization.environment,
         reported=_reported(trainer) if is_first else {},
         notes=timing.notes,
         metrics={},

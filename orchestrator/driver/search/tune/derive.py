@@ -14,6 +14,8 @@ _WORTH_SHARDING = 10**7
 
 def derive(space: Space, base: Spec, shapes: list[tuple[float, float]], parameters: float) -> Space:
     """What the overrides name stays as it is. The first level of each dimension is the base's."""
+    if base.kind == "script":
+        return _of_a_script(space, base, shapes)
     on_gpus = base.on_gpus
     devices = int(sum(gpus if on_gpus else cpus for cpus, gpus in shapes))
     worlds = [base.world_size] if "world_size" in space.given else _doublings(devices)
@@ -45,6 +47,24 @@ def derive(space: Space, base: Spec, shapes: list[tuple[float, float]], paramete
     free = {key: values for key, values in levels.items() if key not in space.given}
     free = {"batch_size": [base.batch_size, *sorted(sizes)], **free}
     dimensions = [[{key: v} for v in dict.fromkeys(values)] for key, values in free.items()]
+    return replace(space, dimensions=[levels for levels in dimensions if len(levels) > 1])
+
+
+def _of_a_script(space: Space, base: Spec, shapes: list[tuple[float, float]]) -> Space:
+    """Its batch and its ranks stay, since they decide what it learns."""
+    cores = int(max(cpus for cpus, _ in shapes)) // (1 if base.on_gpus else base.world_size)
+    precisions = (p.name for p in PRECISIONS.values() if p.tuned and p.runs_on(base.device))
+    levels: dict[str, list[Any]] = {
+        "capture": [base.capture_mode.name, *(m.name for m in CAPTURES.values() if m.tuned)],
+        "precision": [base.precision, *precisions],
+    }
+    if base.on_gpus:
+        levels["loader.workers"] = [base.loader.workers, base.cpus_per_rank]
+        levels["loader.pin_memory"] = [base.loader.pin_memory, True]
+    else:
+        levels["cpus_per_rank"] = [base.cpus_per_rank, *_doublings(cores)]
+    free = (pair for pair in levels.items() if pair[0] not in space.given)
+    dimensions = [[{key: value} for value in dict.fromkeys(values)] for key, values in free]
     return replace(space, dimensions=[levels for levels in dimensions if len(levels) > 1])
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.task import Task
 from orchestrator.core.workload import Workload
-from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model import targets
 from orchestrator.runtime.model.batches import digest_of
 
 _MOST_BYTES = 2**28
@@ -36,10 +36,10 @@ class FirstWeights:
         self.digest = ""
         self.packed: str | None = None
         # Before the seeding, as in a timed run: importing may draw random numbers.
-        assembly.resolve_target("workload", self._node)
+        targets.resolve_target("workload", self._node)
 
     def build(self) -> Workload:
-        workload, check = assembly.call_target("workload", self._node), self._check
+        workload, check = targets.call_target("workload", self._node), self._check
         named = [*workload.model.named_parameters(), *workload.model.named_buffers()]
         tensors = {name: tensor.detach() for name, tensor in named if _is_plain(tensor)}
         for name, given in unpacked(check.weights).items() if check.weights else ():

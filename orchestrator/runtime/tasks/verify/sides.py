@@ -1,6 +1,7 @@
 """Sets up either side of a verification: the trial, or its reference."""
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from orchestrator.core.options import PRECISIONS
 from orchestrator.core.task import Task
@@ -33,7 +34,7 @@ class Side:
         if check.stages > 1:
             draws.draw_as_stages(trainer, check.stages)
         if check.jitter:
-            _jitter(trainer.model, *check.jitter)
+            jitter(trainer.model, *check.jitter)
         self._own_generators = draws.OwnGenerators(trainer)
 
     def has_redrawn(self) -> bool:
@@ -41,9 +42,9 @@ class Side:
         return self._own_generators.have_drawn() or bool(self._in_fp32 and self._in_fp32.was_needed)
 
 
-def _jitter(model: torch.nn.Module, precision: str, seed: int) -> None:
+def jitter(model: torch.nn.Module, precision: str, seed: int) -> None:
     generator, size = torch.Generator().manual_seed(seed), PRECISIONS[precision].rounding
     for weight in model.parameters():
-        if weight.is_floating_point() or weight.is_complex():
+        if not is_lazy(weight) and (weight.is_floating_point() or weight.is_complex()):
             factor = torch.empty(weight.shape).uniform_(1 - size, 1 + size, generator=generator)
             weight.detach().mul_(factor.to(weight.device))

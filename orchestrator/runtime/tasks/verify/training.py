@@ -22,9 +22,9 @@ from orchestrator.runtime.tasks.verify.sketch import prescribe
 from orchestrator.runtime.tasks.verify.tensors import Tensors, changes, rounding_of
 
 # A factor on the learning rate for each step, so that a baked rate shows under any schedule.
-_RATES = (1.0, 0.5, 0.25, 1.0, 0.5)
+RATES = (1.0, 0.5, 0.25, 1.0, 0.5)
 # The prescribed gradients' size in each step. It has to vary for an optimizer's averages to show.
-_SIZES = (2.0**-9, 2.0**-12, 2.0**-7, 2.0**-10, 2.0**-9)
+SIZES = (2.0**-9, 2.0**-12, 2.0**-7, 2.0**-10, 2.0**-9)
 # With clipping, this step's is raised until it is clipped, but by no more than this.
 _CLIPPED_STEP, _MOST_RAISED = 2, 16
 # Their root mean square, over their size.
@@ -52,7 +52,7 @@ class Training:
         trainer, tensors = self._trainer, self._tensors
         for weight, seeded in self._seeded.items():
             weight.detach().copy_(seeded)
-        with _scaled_rate(trainer.optimizer, _RATES[trainer.steps_taken]):
+        with scaled_rate(trainer.optimizer, RATES[trainer.steps_taken]):
             loss = self._compute(batches)
         if not self.prescribes:
             self._gradients, self._before_update = self._sketch_gradients(), self._weights
@@ -120,7 +120,7 @@ class Training:
 
     def _size(self) -> float:
         trainer = self._trainer
-        size, limit = _SIZES[trainer.steps_taken], trainer.spec.clip_grad_norm
+        size, limit = SIZES[trainer.steps_taken], trainer.spec.clip_grad_norm
         if limit is None or trainer.steps_taken != _CLIPPED_STEP:
             return size
         count = sum(trainer.layout.shapes[name].numel() for name in trainer.layout.trained_names)
@@ -165,7 +165,7 @@ def _is_finite(sketches: Sketches) -> bool:
 
 
 @contextmanager
-def _scaled_rate(optimizer: Any, factor: float) -> Iterator[None]:
+def scaled_rate(optimizer: Any, factor: float) -> Iterator[None]:
     rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
     for group, rate in rates:
         group["lr"] = rate * factor
