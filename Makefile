@@ -39,7 +39,7 @@ test-gpu: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/pip install -q -c constraints.txt 'ray[train]'
-	status=0; for name in cost step_time capture zoo verification plan layouts winner noise search tune scale soak; do \
+	status=0; for name in cost step_time capture zoo verification plan layouts winner apply noise search tune scale soak; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 benchmark-gpu: $(READY)

@@ -1,0 +1,96 @@
+"""Unchanged scripts: how many get a verified captured row, and what `apply` and measuring do."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import statistics
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+from common import check, finish, ratio
+from harness.scripts import COMMANDS, copy_scripts, logged, run
+
+import orchestrator
+from orchestrator.config.python_values import written
+
+ROUNDS, SETTLING = 5, 20
+# The scripts' own clocks would see the work of these.
+BARE = ["verify=false", "measure.warmup=20", "measure.steps=150", "measure.repeats=1"]
+
+
+def trials(name, *overrides):
+    command = ["workload=script", f"workload.command={written(COMMANDS[name])}"]
+    return orchestrator.sweep([*command, "device=cpu", *overrides], quiet=True)
+
+
+def step_time(times):
+    """By the script's own clock, with all that it does between steps."""
+    return statistics.median(b - a for a, b in pairwise(times[SETTLING:]))
+
+
+def whole_run(name, winner=None):
+    shutil.rmtree("out", ignore_errors=True)  # or it would resume
+    done = run(COMMANDS[name], winner, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    return logged(done.stdout)
+
+
+def race(name, winner, rounds):
+    """The speed-up, and the largest difference between the losses."""
+    runs = [(whole_run(name), whole_run(name, winner)) for _ in range(rounds)]
+    plain, ours = ([step_time(pair[side][1]) for pair in runs] for side in (0, 1))
+    (expected, _), (losses, _) = runs[0]
+    gap = max(abs(a - b) for a, b in zip(expected, losses, strict=True))
+    times = f"{statistics.median(plain) * 1e3:.2f} ms, then {statistics.median(ours) * 1e3:.2f} ms"
+    print(f"      {name}: {times}; {len(losses)} losses differ by at most {gap:.1e}")
+    return ratio(plain, ours), gap
+
+
+def the_others(names, rounds):
+    verified = 0
+    for name in names:
+        results = trials(name, "capture=eager,graph", "measure.repeats=1", f"output=runs/{name}")
+        rows = {trial.config["capture"]["name"]: trial for trial in results}
+        check(f"{name}: measured", rows["eager"].status == "ok", at_least=1)
+        verified += bool(rows["graph"].verified)
+        if not rows["graph"].verified:
+            print(f"      {name}: {rows['graph'].error or rows['graph'].notes}")
+        check(f"{name}: apply / untouched", race(name, f"runs/{name}", rounds)[0], at_least=0.97)
+    check(f"verified captured rows, of {len(names)}", verified, at_least=len(names) - 2)
+
+
+def launch_bound(rounds):
+    assert trials("plain", "capture=fused", "measure.repeats=1", "output=runs/fused")[0].verified
+    speedup, gap = race("plain", "runs/fused", rounds)
+    check("plain: apply with fused / untouched", speedup, at_least=3)
+    check("plain: the largest difference in 500 losses", gap, at_most=1e-4)
+
+
+def overhead(rounds):
+    """A run's log has the script's own clock too."""
+    plain, measured = [], []
+    for number in range(rounds):
+        plain.append(step_time(whole_run("plain")[1]))
+        shutil.rmtree("out")
+        trials("plain", *BARE, f"output=runs/bare-{number}")
+        (log,) = Path(f"runs/bare-{number}").rglob("*-rank0.log")
+        measured.append(step_time(logged(log.read_text())[1]))
+    check("plain: measured / untouched", ratio(measured, plain), at_most=1.02)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=("all", "fused", "others", "overhead"), default="all")
+    parser.add_argument("--names", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(copy_scripts(folder)):
+        if options.part in ("all", "fused"):
+            launch_bound(options.rounds)
+        if options.part in ("all", "overhead"):
+            overhead(options.rounds)
+        if options.part in ("all", "others"):
+            the_others(options.names, options.rounds)
+    finish()

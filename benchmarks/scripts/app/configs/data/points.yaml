@@ -1,0 +1,2 @@
+_target_: src.parts.Points
+batch_size: 8

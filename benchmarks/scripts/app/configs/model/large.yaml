@@ -1,0 +1,5 @@
+defaults:
+  - small
+
+net:
+  width: 128

@@ -1,0 +1,2 @@
+log_dir: ${oc.env:PWD}/logs
+output_dir: ${hydra:runtime.output_dir}
