@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -26,8 +27,8 @@ def commands():
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
             name, *words = shlex.split(line, comments=True)
-            if name == "orchestrator" and words[0] not in ("report", "compare"):
-                yield words[words.index("--") + 1 :] if "--" in words else words
+            if name == "orchestrator" and words[0] not in ("report", "compare", "apply"):
+                yield words[words.index("--") + 1 :] if words[0] == "submit" else words
 
 
 @pytest.mark.parametrize("name", ["capture.md", "metrics.md", "profiling.md"])
@@ -51,7 +52,9 @@ def test_the_api_snippet_runs_and_its_winner_trains(folder, capsys):
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_commands_compose(folder, words):
     Path("my_model.py").write_text(blocks(ROOT / "README.md", "python")[0])
-    assert main([*words, "--cfg", "job", "--resolve"]) == 0
+    shutil.copy(ROOT / "examples/script/train.py", ".")
+    cut = words.index("--") if "--" in words else len(words)
+    assert main([*words[:cut], "--cfg", "job", "--resolve", *words[cut:]]) == 0
 
 
 def test_every_key_is_documented():
