@@ -227,6 +227,7 @@ def test_a_trial_waits_for_the_autoscaler_for_a_bounded_time(nodes, folder):
     assert "needs 15 CPUs" in three.error
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_survived_and_a_lost_head_is_named(signals):
     with Nodes() as nodes:
         workers = [nodes.add("--num-cpus=1", "--num-gpus=0") for _ in range(2)]
