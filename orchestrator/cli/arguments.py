@@ -57,7 +57,7 @@ def with_script(arguments: list[str]) -> list[str]:
         return arguments
     cut = arguments.index("--")
     own, command = arguments[:cut], arguments[cut + 1 :]
-    if not command or ("=" in command[0] and all("=" in word for word in command)):
+    if all("=" in word or word.startswith("~") for word in command):
         return arguments
     ranks = Invocation.of(command).ranks_per_node
     # An interpolation in it is the script's own.

@@ -98,9 +98,6 @@ class TrainingScript:
     def of(cls, spec: Spec) -> Self:
         return cls(**{key: value for key, value in spec.workload.items() if key != "_target_"})
 
-    def runs_to_its_end(self, spec: Spec, repeat: int) -> bool:
-        return bool(self.job.get("to_end")) and repeat == spec.measure.repeats - 1
-
     def invocation(self, spec: Spec, env: Mapping[str, str]) -> Invocation:
         if self.job:  # `args` then only describes it
             given = Invocation.of(self.command)
@@ -113,6 +110,11 @@ class TrainingScript:
                 (value,) = filled([value], spec, env)
             words = _with_argument(words, key, value, style)
         return replace(given, arguments=words)
+
+
+def has_a_real_run(spec: Spec) -> bool:
+    """If so, its last repeat goes on to the script's end, and writes the script's outputs."""
+    return spec.kind == "script" and bool(TrainingScript.of(spec).job.get("to_end"))
 
 
 def _check_interpreter(word: str) -> None:

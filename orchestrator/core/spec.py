@@ -392,7 +392,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
 
 
 # They follow from other settings.
-_NO_SETTINGS = ("overrules", "workload.job.", "workload.function")
+_NO_SETTINGS = ("overrules", "workload.job.overrides", "workload.job.number")
 
 
 def settings_of(config: dict[str, Any], choices: dict[str, str]) -> dict[str, Any]:
@@ -411,4 +411,6 @@ def settings_of(config: dict[str, Any], choices: dict[str, str]) -> dict[str, An
     flat |= {key: name for key, name in choices.items() if isinstance(labels.get(key), dict)}
     if not config.get("transform", True):
         flat["transform._target_"] = None
-    return {key: value for key, value in flat.items() if not key.startswith(_NO_SETTINGS)}
+    for key in _NO_SETTINGS:
+        flat.pop(key, None)
+    return flat

@@ -11,7 +11,7 @@ def warmup(
 ) -> LambdaLR:
     def factor(step: int) -> float:
         if step < steps or total_steps is None:
-            return min(1.0, (step + 1) / steps)
+            return min(1.0, (step + 1) / max(1, steps))
         done = min(1.0, (step - steps) / max(1, total_steps - steps))
         return final_factor + (1 - final_factor) * (1 + math.cos(math.pi * done)) / 2
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.core import units
 from orchestrator.core.results import Ranked
+from orchestrator.core.script import has_a_real_run
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.trial.lifecycle import eager_twin, measure_again
@@ -29,6 +30,8 @@ def remeasure_leaders(
             for trial in [*_leaders(ranked), ranked.baseline, *also]
             if trial and campaign.trials[trial.id].stage == "full" and len(trial.runs) > 1
         }
+        # A script's real run has left checkpoints, from which another run might resume.
+        due = {id_: t for id_, t in due.items() if not has_a_real_run(campaign.specs[id_])}
         if not due:
             return
         campaign.observer.say(f"Measuring {units.several(len(due), 'finalist')} again, alone")

@@ -1,6 +1,9 @@
-"""The private parts of eager torch that we use. Inductor's are in inductor.py."""
+"""The private parts of eager torch, and of Python, that we use. Inductor's are in inductor.py."""
 
+import atexit
 import copy
+import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -216,6 +219,13 @@ def loader_with(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
 
 def set_on_loader(loader: DataLoader[Any], **settings: Any) -> None:
     vars(loader).update(settings)
+
+
+def run_exit_handlers() -> None:
+    """What Python does as it exits, and a forked rank does not: loggers flush, files close."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    gc.collect()
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -68,7 +68,9 @@ class CapturedUpdate:
             self.static.retire()
             self.static, self._steady_steps = None, 0
             return True
-        self.static.before_step(attach=attach)
+        self.static.before_step()
+        if attach:
+            self.static.attach_after_zero_grad()
         return False
 
     def hold(self, parameters: Collection[Tensor]) -> StaticUpdate:

@@ -155,15 +155,16 @@ class StaticUpdate:
         keys = (key for now, was in pairs for key in now | was if now.get(key) != was.get(key))
         return next(keys, None)
 
-    def before_step(self, *, attach: bool = True) -> None:
+    def before_step(self) -> None:
         """The host's part: passes the schedule's rate on."""
         for index, bucket in enumerate(self._buckets):
             rate = bucket.group.get("lr", 0.0)
             if isinstance(rate, Tensor) or rate != self._rates[index]:
                 bucket.rate.fill_(rate)
                 self._rates[index] = None if isinstance(rate, Tensor) else rate
-        # The user's loop may have called zero_grad.
-        if attach and self.parameters[0].grad is not self.gradients[0]:
+
+    def attach_after_zero_grad(self) -> None:
+        if self.parameters[0].grad is not self.gradients[0]:
             self.attach()
 
     def after_replay(self) -> None:

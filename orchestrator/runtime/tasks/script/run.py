@@ -12,9 +12,10 @@ import torch
 from orchestrator.core import units
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.reports import Report
-from orchestrator.core.script import RETURNED, TrainingScript
+from orchestrator.core.script import RETURNED, TrainingScript, has_a_real_run
 from orchestrator.core.task import Failure, Launch
 from orchestrator.runtime.backend import distributed, failures, seeds
+from orchestrator.runtime.backend.torch_private import run_exit_handlers
 from orchestrator.runtime.script.loop import Loop, Observer
 from orchestrator.runtime.script.running import run_as_main
 from orchestrator.runtime.script.settings import Settings
@@ -43,7 +44,8 @@ class ScriptRun:
         self._spec = spec = task.spec
         script, self._rank = TrainingScript.of(spec), int(launch.env["RANK"])
         self._invocation = script.invocation(spec, os.environ)
-        self._is_real = task.kind == "measure" and script.runs_to_its_end(spec, task.repeat)
+        is_last = (task.kind, task.repeat) == ("measure", spec.measure.repeats - 1)
+        self._is_real = is_last and has_a_real_run(spec)
         self._read: set[str] = set()
         self._passes = 0
         self._settings = Settings(spec, self._refuse)
@@ -73,6 +75,8 @@ class ScriptRun:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 self._fail(error)
+        if self._is_real:
+            run_exit_handlers()
         if self._is_real and self._report is None and isinstance(self._task, Measurement):
             self._task.take_what_there_is()
             if self._task.has_timed_steps:
