@@ -1,6 +1,8 @@
 import statistics
 from pathlib import Path
 
+import pytest
+
 import orchestrator
 from benchmarks.harness.cases import model as model
 from benchmarks.harness.cases import run_cases as run_cases
@@ -34,3 +36,17 @@ def line_of(file, text):
     lines = (ROOT / "tests" / file).read_text().splitlines()
     (number,) = [number for number, line in enumerate(lines, 1) if text in line]
     return f"{Path(file).name}:{number}"
+
+
+def some_slow(names, slow):
+    """Parameters, of which those that name a case in `slow` are marked so."""
+    rows = [(name,) if isinstance(name, str) else name for name in names]
+    return [pytest.param(*row, marks=[pytest.mark.slow] if slow & {*row} else []) for row in rows]
+
+
+def wanted(request, cases, slow):
+    """Less those in `slow`, unless a slow test of this module is to run."""
+    own = (item for item in request.session.items if item.module is request.module)
+    if any(item.get_closest_marker("slow") for item in own):
+        return cases
+    return {name: case for name, case in cases.items() if name not in slow}

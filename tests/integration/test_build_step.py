@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from helpers import model, run_cases
+from helpers import model, run_cases, some_slow, wanted
 from models import own_loop
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -69,6 +69,7 @@ OTHERS = {
     "fp16": case(on=model("split.sequential"), pipeline=2, more={"precision": "fp16"}),
 }
 CASES = CHAIN | PAIRS | OTHERS
+SLOW = {*PAIRS, *OTHERS}
 RESUMED = [*zip(list(CHAIN)[1:], CHAIN, strict=False), ("odd", "fsdp_tensor")]
 RESUMED += [("fsdp_tensor", "zero1_pipeline"), ("zero1_pipeline", "fsdp_tensor")]
 RESUMED += [("stem_tensor", "stem_pipeline"), ("stem_pipeline", "stem_tensor")]
@@ -88,7 +89,7 @@ def rows(module_folder, request):
     transformers.LlamaConfig(**sizes, **heads).save_pretrained("llama")
     cases = {
         name: settings | {"workload": settings["workload"] or request.param}
-        for name, settings in CASES.items()
+        for name, settings in wanted(request, CASES, SLOW).items()
     }
     for settings in cases.values():
         degrees = [
@@ -114,9 +115,10 @@ def found(rows):
     """By job, each rank's losses."""
     jobs = [("start", name, name) for name in CASES] + [("resume", *pair) for pair in RESUMED]
     jobs.append(("keep_attention", "stem_context", ""))
+    jobs = [job for job in jobs if job[1] in rows]
     on_four = [job for job in jobs if CASES[job[1]]["world_size"] == 4]
     on_two = [job for job in jobs if job not in on_four]
-    return torchrun(4, on_four) | torchrun(2, on_two)
+    return (torchrun(4, on_four) if on_four else {}) | torchrun(2, on_two)
 
 
 def mean_losses(by_rank):
@@ -124,7 +126,7 @@ def mean_losses(by_rank):
     return [fmean(step) for step in zip(*by_rank, strict=True)]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", some_slow(CASES, SLOW))
 def test_it_gives_the_rows_losses(rows, found, name):
     assert rows[name].status == "ok", rows[name].error
     assert mean_losses(found[f"start {name} {name}"]) == pytest.approx(
@@ -132,7 +134,7 @@ def test_it_gives_the_rows_losses(rows, found, name):
     )
 
 
-@pytest.mark.parametrize(("name", "saved"), RESUMED)
+@pytest.mark.parametrize(("name", "saved"), some_slow(RESUMED, SLOW))
 def test_training_resumes_in_another_layout(rows, found, name, saved):
     resumed = mean_losses(found[f"resume {name} {saved}"])
     assert resumed == pytest.approx(rows[saved].losses[own_loop.BEFORE : 5], rel=1e-5)
@@ -162,7 +164,8 @@ def plain_training(trial):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "name", [*CHAIN, "fsdp_tensor", "zero1_pipeline", "stem_pipeline", "stem_tensor"]
+    "name",
+    some_slow([*CHAIN, "fsdp_tensor", "zero1_pipeline", "stem_pipeline", "stem_tensor"], SLOW),
 )
 def test_a_plain_model_and_optimizer_go_on_from_a_checkpoint(rows, found, name):
     expected, optimizer = plain_training(rows[name])
@@ -181,6 +184,7 @@ def test_a_plain_model_and_optimizer_go_on_from_a_checkpoint(rows, found, name):
     assert losses == pytest.approx(rows[name].losses[own_loop.BEFORE : 5], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_attention_that_cannot_be_split_is_refused(found):
     for message in found["keep_attention stem_context "]:
         assert "cannot reach a call of scaled_dot_product_attention" in message

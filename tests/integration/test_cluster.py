@@ -123,6 +123,7 @@ def test_nothing_is_left_and_no_token_is_stored(placed, nodes, module_folder):
     assert nodes.env["RAY_AUTH_TOKEN"] not in everything_in(module_folder / "out")
 
 
+@pytest.mark.slow
 def test_doctor(nodes, folder):
     doctor = command(nodes, "doctor", f"ray.address={nodes.address}")
     assert "all-reduce on cpu, 2 ranks on 2 nodes: works over gloo at" in doctor.stdout
@@ -152,6 +153,7 @@ def test_a_job_gets_its_overrides_verbatim_and_its_results_come_back(nodes, sign
     assert nodes.env["RAY_AUTH_TOKEN"] not in everything_in("out") + done.stderr
 
 
+@pytest.mark.slow
 def test_detach_stop_resubmit_and_reattach(nodes, signals):
     (signals / "hold-2").touch()
     arguments = [*SPREAD, "+workload.n=1,2", f"+workload.signals=at:{signals}", "output=out"]
@@ -169,6 +171,7 @@ def test_detach_stop_resubmit_and_reattach(nodes, signals):
     assert "FAILED; 4 trials" in command(nodes, "job", "status", "out").stdout
 
 
+@pytest.mark.slow
 def test_a_plain_ray_job_keeps_its_results(nodes, folder):
     script = [sys.executable, ROOT / "jobs/submit.py", nodes.url, *SPREAD, "output=runs/kept"]
     done = subprocess.run(script, env=os.environ | nodes.env, capture_output=True, text=True)

@@ -65,7 +65,10 @@ def gated(folder):
     Path("gate.txt").write_text("3")
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+)
 def test_a_stopped_sweep_leaves_no_process_and_resumes(gated, stop, status):
     driver = Driver(*arguments(6), "ray.num_cpus=2")
     wait_for(lambda: stored() == 3 and len(started()) == 5)
@@ -165,6 +168,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_api_works_inside_a_users_hydra_app_and_ray_driver(folder):
     Path("own_app.py").write_text(OWN_APP)
     done = subprocess.run([sys.executable, "own_app.py"], capture_output=True, text=True)

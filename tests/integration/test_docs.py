@@ -39,6 +39,7 @@ def test_snippets_run(name):
     assert "model" in namespace
 
 
+@pytest.mark.slow
 def test_the_api_snippet_runs_and_its_winner_trains(folder, capsys):
     exec(*blocks(ROOT / "docs/api.md", "python"), {})
     assert "samples_per_s" in capsys.readouterr().out

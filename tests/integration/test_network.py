@@ -31,6 +31,7 @@ def run(prefix, *command):
     subprocess.run([*prefix, *map(str, command)], check=True, cwd="/")
 
 
+@pytest.mark.slow
 def test_a_trial_crosses_hosts_and_a_cut_link_does_not_stop_the_sweep(folder, tmp_path_factory):
     if subprocess.run("unshare --net --mount ip link add type veth", shell=True).returncode:
         pytest.skip("needs the right to make network namespaces")

@@ -28,6 +28,7 @@ def s3(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_sweep_is_stored_in_and_resumed_from_a_bucket(s3, folder):
     overrides = [*custom("known.linear"), "output=s3://bucket/study", "device=cpu", *QUICK]
     (first,) = orchestrator.sweep([*overrides, "seed=0"], quiet=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import transformers
-from helpers import model, run_cases
+from helpers import model, run_cases, some_slow, wanted
 
 COLUMN, ROW = ["tensor", None], [None, "tensor"]
 MLP_RULES = [{"match": "*.up.weight", "spec": COLUMN}, {"match": "*.down.weight", "spec": ROW}]
@@ -74,6 +74,9 @@ COARSE = {
     "fp16": case(2, "fsdp", on="sequential", more={"precision": "fp16"}),
     "bf16": case(4, tensor=2, pipeline=2, more={"precision": "bf16"}),
 }
+SLOW = {"tensor4", "four_stages", "zero1_pipeline", "fsdp_context", "tensor_context", "three_d"}
+SLOW |= {"bert", "llama_tensor", "llama_pipeline", "residual", "infer", "bf16"}
+SLOW |= {f"alone_{name}" for name in ("deep", "meta", "bert", "llama", "residual", "infer")}
 INVALID = {
     "degrees": (case(4, tensor=3), "parallel.tensor=3 does not divide world_size=4"),
     "heads": (
@@ -112,11 +115,12 @@ def llama(module_folder):
 
 
 @pytest.fixture(scope="module")
-def trials(llama):
+def trials(llama, request):
     alone = {f"alone_{name}": case(1, on=name) for name in WORKLOADS}
     alone["alone_infer"] = case(1, more={"mode": "infer"})
     invalid = {name: settings for name, (settings, _) in INVALID.items()}
-    return run_cases(LAYOUTS | COARSE | invalid | alone, "ray.num_cpus=8", "timeout=120")
+    cases = wanted(request, LAYOUTS | COARSE | invalid | alone, SLOW)
+    return run_cases(cases, "ray.num_cpus=8", "timeout=120")
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +134,7 @@ def assert_like_one_process(trial):
     assert max(errors.get(kind, 0) for kind in ("loss", "gradient", "gradient norm")) < 1e-5
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", some_slow(LAYOUTS, SLOW))
 def test_losses_gradients_and_flops_are_those_of_one_process(trials, name):
     assert_like_one_process(trials[name])
     (on,) = [key for key, workload in WORKLOADS.items() if workload == LAYOUTS[name]["workload"]]
@@ -143,7 +147,7 @@ def test_losses_gradients_and_flops_are_those_of_one_process(trials, name):
     assert metrics["parameters"] == alone["parameters"]
 
 
-@pytest.mark.parametrize("name", COARSE)
+@pytest.mark.parametrize("name", some_slow(COARSE, SLOW))
 def test_low_precision_layouts_are_verified(trials, name):
     assert trials[name].verified, trials[name].error or trials[name].notes
 
@@ -154,12 +158,11 @@ def test_an_illegal_layout_is_invalid_with_its_key_and_numbers(trials, name):
     assert INVALID[name][1] in trials[name].error
 
 
-def test_samples_are_counted_per_replica(trials):
-    samples = {
-        name: trials[name].metrics["samples_per_step"]
-        for name in ("tensor", "ddp_tensor", "three_d")
-    }
-    assert samples == {"tensor": 2, "ddp_tensor": 4, "three_d": 8}
+@pytest.mark.parametrize(
+    ("name", "samples"), some_slow([("tensor", 2), ("ddp_tensor", 4), ("three_d", 8)], SLOW)
+)
+def test_samples_are_counted_per_replica(trials, name, samples):
+    assert trials[name].metrics["samples_per_step"] == samples
 
 
 def test_outputs_stay_split_only_where_that_is_right(trials):
@@ -198,6 +201,7 @@ def test_sharding_divides_memory(trials):
 @pytest.mark.parametrize(
     "name", [name for name in LAYOUTS | COARSE if name not in ("all_rules", "residual", "fp16")]
 )
+@pytest.mark.slow
 def test_planned_traffic_and_flops_are_the_measured_ones(trials, plans, name):
     assert plans[name].status == "ok", plans[name].error
     planned, measured = plans[name].metrics, trials[name].metrics

@@ -117,6 +117,7 @@ def both(module_folder):
 
 
 @pytest.mark.parametrize("name", MEASURABLE)
+@pytest.mark.slow
 def test_a_plan_agrees_with_the_run(both, name):
     planned, measured = (trials[name] for trials in both)
     assert planned.id == measured.id

@@ -160,6 +160,7 @@ def test_apply_passes_signals_and_the_exit_status_on(rows, tmp_path):
         assert "this changes the training: precision=bf16" in process.stderr.read()
 
 
+@pytest.mark.slow
 def test_one_line_applies_the_winner_and_a_refusal_does_not_end_the_training(rows, tmp_path):
     winner = stored(tmp_path / "results", [rows["gan"]])
     line = f"import orchestrator; orchestrator.apply({winner!r})\n"

@@ -22,6 +22,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", shard_map_checks.CHECKS)
+@pytest.mark.slow
 def test_on_four_ranks(outcomes, name):
     for of_rank in outcomes:
         assert of_rank[name] == "passed", of_rank[name]

@@ -53,6 +53,7 @@ def test_parameter_counts_are_the_published_ones():
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_the_loss_falls_on_a_small_set(settings):
     made = workload(*settings, "size=tiny")
     batch = made.batch(8, torch.Generator().manual_seed(0))
@@ -135,6 +136,7 @@ def trials(module_folder):
 
 
 @pytest.mark.parametrize("name", SPLIT)
+@pytest.mark.slow
 def test_split_tables_and_classes_match_one_process(trials, name):
     whole, split = trials[name], trials[f"{name}_split"]
     assert split.verified, split.error
@@ -145,6 +147,7 @@ def test_split_tables_and_classes_match_one_process(trials, name):
     assert whole.metrics["parameter_bytes"] - split.metrics["parameter_bytes"] == 4 * halved // 2
 
 
+@pytest.mark.slow
 def test_real_data_is_shared_out_learnt_and_waited_for(trials):
     for trial in (trials["digits"], trials["data_on_two"]):
         assert trial.verified, trial.error
@@ -155,6 +158,7 @@ def test_real_data_is_shared_out_learnt_and_waited_for(trials):
     )
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_are_reported_apart(trials):
     metrics = trials["generation"].metrics
     assert trials["generation"].verified, trials["generation"].error

@@ -94,6 +94,7 @@ def test_best_yaml_keeps_every_key_and_takes_overrides(tmp_path, workload):
         assert build_grid(source, ["capture=graph"]).points[0].spec.capture == {"name": "graph"}
 
 
+@pytest.mark.slow
 def test_the_largest_batch_under_a_memory_limit(folder):
     overrides = ["workload.width=1024", "workload.depth=1", "mode=infer", "device=cpu", *QUICK]
     search = ["largest.key=batch_size", "largest.step=16", "max_memory=1MB"]

@@ -66,6 +66,7 @@ def trials(configs):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_each_kind_of_hugging_face_model_trains(trials, name):
     trial = trials[name]
     assert trial.status == "ok", trial.error
@@ -74,17 +75,20 @@ def test_each_kind_of_hugging_face_model_trains(trials, name):
     assert not any("FLOPs leave out" in note for note in trial.notes)
 
 
+@pytest.mark.slow
 def test_saved_weights_are_loaded_in_fp32(trials):
     metrics = trials["saved"].metrics
     assert trials["saved"].losses[0] == pytest.approx(torch.tensor(64.0).log().item(), abs=1e-6)
     assert metrics["gradient_bytes"] == 4 * metrics["parameters"]
 
 
+@pytest.mark.slow
 def test_the_models_config_can_be_overridden(trials):
     layer = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 32 + 2 * 16
     assert trials["deeper"].metrics["parameters"] == trials["llama"].metrics["parameters"] + layer
 
 
+@pytest.mark.slow
 def test_wrong_settings_are_named(trials):
     assert (trials["too_long"].status, "512" in trials["too_long"].error) == ("invalid", True)
     assert "did you mean 'num_hidden_layers'" in trials["mistyped"].error

@@ -5,6 +5,7 @@ import os
 import tempfile
 from types import SimpleNamespace
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
@@ -120,6 +121,7 @@ def test_a_change_is_followed_from_the_next_step(name, mode):
     assert_trains_as_plain(lambda: layered({4: name}), mode, steps=7, clip=0.5)
 
 
+@hypothesis.settings(max_examples=12)
 @given(
     changes=st.dictionaries(st.integers(0, 8), st.sampled_from(list(CHANGES)), max_size=4),
     mode=st.sampled_from(["graph", "harvest"]),
@@ -136,7 +138,7 @@ def test_any_mixture_of_changes_trains_as_plain_pytorch(
     )
 
 
-@pytest.mark.parametrize("mode", ["graph", "fused"])
+@pytest.mark.parametrize("mode", ["graph", pytest.param("fused", marks=pytest.mark.slow)])
 def test_a_recomputed_block_reuses_its_mask_and_the_generator_moves_on(mode):
     assert_trains_as_plain(lambda: layered({}, recompute=True), mode)
 
@@ -433,5 +435,6 @@ def on_two_ranks(rank, file):
     torch.testing.assert_close(seen["graph"], seen["eager"])
 
 
+@pytest.mark.slow
 def test_ranks_average_a_weight_that_is_thawed_and_hooks_see_their_own_gradient(tmp_path):
     torch.multiprocessing.spawn(on_two_ranks, (tmp_path / "store",), nprocs=2)

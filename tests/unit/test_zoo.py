@@ -7,8 +7,11 @@ import torch
 from helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:capture=")
-SOME = ["gpt2", "llama", "bert", "t5", "mixtral", "lora"]
-SOME += [pytest.param(name, marks=pytest.mark.slow) for name in ("swin", "whisper", "llava")]
+SOME = ["gpt2", "llama", "bert", "mixtral"]
+SOME += [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("t5", "lora", "swin", "whisper", "llava")
+]
 
 
 @pytest.fixture

@@ -43,7 +43,9 @@ def shield(scratch: str) -> Overlay:
     os.makedirs(temporary := f"{scratch}/tmp", exist_ok=True)
     tempfile.tempdir = temporary
     os.environ.update(_TRACKERS_OFF, TMPDIR=temporary)
-    os.environ.update(MLFLOW_TRACKING_URI=f"file://{scratch}/mlflow", MLFLOW_ALLOW_FILE_STORE="true")
+    os.environ.update(
+        MLFLOW_TRACKING_URI=f"file://{scratch}/mlflow", MLFLOW_ALLOW_FILE_STORE="true"
+    )
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they are not in that store
         os.environ.pop(name, None)
     _route_native_code(overlay)
