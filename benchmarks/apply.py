@@ -5,6 +5,8 @@ import contextlib
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -16,13 +18,12 @@ import orchestrator
 from orchestrator.config.python_values import written
 
 ROUNDS, SETTLING = 5, 20
-# The scripts' own clocks would see the work of these.
 BARE = ["verify=false", "measure.warmup=20", "measure.steps=150", "measure.repeats=1"]
 
 
-def trials(name, *overrides):
-    command = ["workload=script", f"workload.command={written(COMMANDS[name])}"]
-    return orchestrator.sweep([*command, "device=cpu", *overrides], quiet=True)
+def trials(command, *overrides):
+    script = ["workload=script", f"workload.command={written(command)}"]
+    return orchestrator.sweep([*script, "device=cpu", *overrides], quiet=True)
 
 
 def step_time(times):
@@ -51,7 +52,9 @@ def race(name, winner, rounds):
 def the_others(names, rounds):
     verified = 0
     for name in names:
-        results = trials(name, "capture=eager,graph", "measure.repeats=1", f"output=runs/{name}")
+        results = trials(
+            COMMANDS[name], "capture=eager,graph", "measure.repeats=1", f"output=runs/{name}"
+        )
         rows = {trial.config["capture"]["name"]: trial for trial in results}
         check(f"{name}: measured", rows["eager"].status == "ok", at_least=1)
         verified += bool(rows["graph"].verified)
@@ -62,22 +65,35 @@ def the_others(names, rounds):
 
 
 def launch_bound(rounds):
-    assert trials("plain", "capture=fused", "measure.repeats=1", "output=runs/fused")[0].verified
+    assert trials(COMMANDS["plain"], "capture=fused", "measure.repeats=1", "output=runs/fused")[
+        0
+    ].verified
     speedup, gap = race("plain", "runs/fused", rounds)
     check("plain: apply with fused / untouched", speedup, at_least=3)
     check("plain: the largest difference in 500 losses", gap, at_most=1e-4)
 
 
 def overhead(rounds):
-    """A run's log has the script's own clock too."""
-    plain, measured = [], []
+    """The trial and the untouched script share one core, so that its drift reaches both alike."""
+    cores, ratios = os.sched_getaffinity(0), []
+    os.sched_setaffinity(0, {min(cores)})
+    endless = f"{COMMANDS['plain']} --steps 1000000 --eval-every 1000000"
+    command = [sys.executable, "-u", *endless.split()[1:]]
     for number in range(rounds):
-        plain.append(step_time(whole_run("plain")[1]))
-        shutil.rmtree("out")
-        trials("plain", *BARE, f"output=runs/bare-{number}")
+        with open("untouched.log", "w") as output:
+            untouched = subprocess.Popen(command, stdout=output, start_new_session=True)
+        try:
+            trials(endless, *BARE, f"output=runs/bare-{number}")
+        finally:
+            untouched.kill()
         (log,) = Path(f"runs/bare-{number}").rglob("*-rank0.log")
-        measured.append(step_time(logged(log.read_text())[1]))
-    check("plain: measured / untouched", ratio(measured, plain), at_most=1.02)
+        ours = logged(log.read_text())[1][SETTLING:]
+        theirs = [t for t in logged(Path("untouched.log").read_text())[1] if ours[0] < t < ours[-1]]
+        mine, plain = ((times[-1] - times[0]) / (len(times) - 1) for times in (ours, theirs))
+        ratios.append(mine / plain)
+    os.sched_setaffinity(0, cores)
+    print(f"      by round: {', '.join(f'{each:.3f}' for each in ratios)}")
+    check("plain: measured / untouched", statistics.median(ratios), at_most=1.02)
 
 
 if __name__ == "__main__":
