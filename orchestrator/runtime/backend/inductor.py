@@ -176,6 +176,8 @@ class _Unwrapping:
         self._call: Callable[[list[Any]], Any] = self._first_call
 
     def __call__(self, *inputs: Any) -> Any:
+        if torch.autograd.profiler._is_profiler_enabled:  # it is the wrappers that it sees
+            return self._wrapped(*inputs)
         return self._call(list(inputs))
 
     def _first_call(self, inputs: list[Any]) -> Any:
