@@ -11,8 +11,11 @@ from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.task import Failure, Status
 from orchestrator.host.fingerprints import is_users
 
+# The host's allocators; torch, CUDA's runtime and driver, Triton and NCCL; cuBLAS, cuDNN and cuFFT.
 _OUT_OF_MEMORY = re.compile(
-    r"can't allocate memory|std::bad_alloc|CUDA error: out of memory|_STATUS_ALLOC_FAILED"
+    r"can't allocate memory|std::bad_alloc"
+    r"|(?i:cuda)[^\n]{0,30}out of memory|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA\w* \w*alloc"
+    r"|CU\w+_ALLOC(ATION)?_FAILED"
 )
 _PEER_LEFT = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|gloo/transport|remote process exit"
@@ -33,7 +36,7 @@ def explain(error: BaseException, rank: int) -> Failure:
     for cause in _chain(error):
         if isinstance(cause, InvalidTrial):
             return Failure("invalid", str(cause), rank)
-    status: Status = "oom" if any(map(is_out_of_memory, _chain(error))) else "error"
+    status: Status = "oom" if is_out_of_memory(error) else "error"
     kind = "" if isinstance(error, OrchestratorError) else f"{type(error).__name__}: "
     lines = [f"rank {rank}: {kind}{str(error).strip()[:_MOST_CHARACTERS]}"]
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
@@ -41,12 +44,14 @@ def explain(error: BaseException, rank: int) -> Failure:
     echo = isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and bool(_PEER_LEFT.search(str(error)))
     )
-    return Failure(status, "\n".join(lines), rank, secondary=echo)
+    return Failure(status, "\n".join(lines), rank, secondary=echo and status != "oom")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or bool(_OUT_OF_MEMORY.search(str(error)))
+    return any(
+        isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
+        for cause in _chain(error)
+    )
 
 
 def needs_values(error: BaseException) -> bool:
@@ -59,4 +64,5 @@ def needs_values(error: BaseException) -> bool:
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        # The compilers keep their cause in an attribute of their own.
+        error = getattr(error, "inner_exception", None) or error.__cause__

@@ -1,0 +1,48 @@
+"""What happens on a GPU, shown on a CPU with the condition planted."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from orchestrator.runtime.backend.failures import explain
+
+NCCL = (
+    "NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA "
+    "function failed.\nLast error:\n"
+)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        dist.DistBackendError(NCCL + "Cuda failure 2 'out of memory'"),
+        dist.DistBackendError(NCCL + "Failed to CUDA calloc 10485760 bytes"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA driver error: out of memory"),
+        RuntimeError("cuMemAlloc failed: CUDA_ERROR_OUT_OF_MEMORY"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+    ],
+    ids=lambda error: str(error)[-30:],
+)
+def test_each_librarys_out_of_memory_is_oom_and_no_echo(error):
+    failure = explain(error, 1)
+    assert (failure.status, failure.secondary) == ("oom", False)
+
+
+def test_out_of_memory_inside_a_compiler_is_oom():
+    def exhausted(graph, inputs):
+        raise torch.OutOfMemoryError("no room")
+
+    with pytest.raises(Exception, match="no room") as caught:
+        torch.compile(lambda x: x + 1, backend=exhausted)(torch.ones(1))
+    assert explain(caught.value, 0).status == "oom"
+
+
+@pytest.mark.parametrize(
+    "text", [NCCL + "Cuda failure 1 'invalid argument'", "out of resource: shared memory"]
+)
+def test_other_errors_of_the_gpu_are_not(text):
+    assert explain(RuntimeError(text), 0).status == "error"
