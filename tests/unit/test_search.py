@@ -188,3 +188,11 @@ def test_the_largest_that_fits_is_found_in_few_runs(limit, start, step):
         expected
     )
     assert len(results) <= 17
+
+
+def test_an_error_at_a_larger_value_keeps_the_largest_that_ran():
+    cluster = Replay(lambda spec: "error" if spec.batch_size > 21 else 1.0)
+    spaces, largest = grid_of("batch_size=4").spaces, Largest("batch_size", 1, 256)
+    results = run_campaign(cluster, lambda campaign: largest.find(spaces, campaign))
+    (found,) = [t for t in results if "largest_that_fits" in t.metrics]
+    assert "batch_size=21 is the largest that ran; 22 ended as error, not as oom" in found.notes

@@ -50,12 +50,16 @@ class Largest:
         self, campaign: Campaign, make: Callable[[int], Point], value: int, position: int
     ) -> Script[None]:
         fits, too_large, most = 0, None, self.most // self.step * self.step
+        beyond = "is the largest that fits; largest.most ended the search"
         while value > fits:
             trial = yield from _measure(campaign, replace(make(value), position=position), True)
             if trial.status == "ok":
                 fits = value
             elif trial.status == "oom":
+                too_large, beyond = value, f"is the largest that fits; {value} does not"
+            elif fits:
                 too_large = value
+                beyond = f"is the largest that ran; {value} ended as {trial.status}, not as oom"
             else:
                 campaign.observer.say(f"No largest {self.key}: {value} ended as {trial.status}")
                 return
@@ -65,8 +69,7 @@ class Largest:
             return
         point = replace(make(fits), position=position)
         trial = yield from _measure(campaign, point, False)
-        beyond = f"{too_large} does not" if too_large else "largest.most ended the search"
-        note = f"{self.key}={fits} is the largest that fits; {beyond}"
+        note = f"{self.key}={fits} {beyond}"
         if trial.status == "ok" and note not in trial.notes:
             campaign.record(point.spec, as_largest(trial, fits, note), announce=False)
 
