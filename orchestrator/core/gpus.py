@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+_DRIVER_AND_CONTEXT_MIB = 1024
+
 
 @dataclass(frozen=True)
 class Gpu:
     # Exactly as the driver reports them. Variants and MIG slices have other peaks.
     device_names: tuple[str, ...]
-    memory_gb: int
+    # As the driver reports it.
+    memory_mib: int
     terabytes_per_s: float
     fp32: float
     tf32: float | None
@@ -21,19 +24,19 @@ class Gpu:
 
 
 GPUS = {
-    "h200": Gpu(("NVIDIA H200",), 141, 4.8, 67, 494.5, 989, 989),
-    "h100": Gpu(("NVIDIA H100 80GB HBM3",), 80, 3.35, 67, 494.5, 989, 989),
-    "h100-nvl": Gpu(("NVIDIA H100 NVL",), 94, 3.9, 60, 417.5, 835, 835),
-    "h100-pcie": Gpu(("NVIDIA H100 PCIe",), 80, 2.0, 51, 378, 756, 756),
+    "h200": Gpu(("NVIDIA H200",), 143771, 4.8, 67, 494.5, 989, 989),
+    "h100": Gpu(("NVIDIA H100 80GB HBM3",), 81559, 3.35, 67, 494.5, 989, 989),
+    "h100-nvl": Gpu(("NVIDIA H100 NVL",), 95830, 3.9, 60, 417.5, 835, 835),
+    "h100-pcie": Gpu(("NVIDIA H100 PCIe",), 81559, 2.0, 51, 378, 756, 756),
     "a100-80gb": Gpu(
-        ("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"), 80, 2.0, 19.5, 156, 312, 312
+        ("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"), 81920, 2.0, 19.5, 156, 312, 312
     ),
     "a100-40gb": Gpu(
-        ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"), 40, 1.6, 19.5, 156, 312, 312
+        ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"), 40960, 1.6, 19.5, 156, 312, 312
     ),
-    "l40s": Gpu(("NVIDIA L40S",), 48, 0.86, 91.6, 183, 362, 362),
-    "v100-32gb": Gpu(("Tesla V100-SXM2-32GB",), 32, 0.9, 15.7, None, 125, None),
-    "v100-16gb": Gpu(("Tesla V100-SXM2-16GB",), 16, 0.9, 15.7, None, 125, None),
+    "l40s": Gpu(("NVIDIA L40S",), 46068, 0.86, 91.6, 183, 362, 362),
+    "v100-32gb": Gpu(("Tesla V100-SXM2-32GB",), 32768, 0.9, 15.7, None, 125, None),
+    "v100-16gb": Gpu(("Tesla V100-SXM2-16GB",), 16384, 0.9, 15.7, None, 125, None),
 }
 
 
@@ -42,5 +45,5 @@ def by_device_name(name: str) -> Gpu | None:
 
 
 def capacity_bytes(gpu: Gpu) -> int:
-    """The smaller reading of "GB": the driver and CUDA's context take about the difference."""
-    return gpu.memory_gb * 10**9
+    """What is left for tensors."""
+    return (gpu.memory_mib - _DRIVER_AND_CONTEXT_MIB) * 2**20

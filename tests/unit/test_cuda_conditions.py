@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from orchestrator.core import gpus
 from orchestrator.runtime.backend.failures import explain
 
 NCCL = (
@@ -46,3 +47,7 @@ def test_out_of_memory_inside_a_compiler_is_oom():
 )
 def test_other_errors_of_the_gpu_are_not(text):
     assert explain(RuntimeError(text), 0).status == "error"
+
+
+def test_an_h100_has_more_than_80_gb_to_give():
+    assert 84e9 < gpus.capacity_bytes(gpus.GPUS["h100"]) < 85.5e9
