@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from orchestrator.cluster.node import blame
 from orchestrator.core import gpus
 from orchestrator.runtime.backend.failures import explain
 
@@ -51,3 +52,15 @@ def test_other_errors_of_the_gpu_are_not(text):
 
 def test_an_h100_has_more_than_80_gb_to_give():
     assert 84e9 < gpus.capacity_bytes(gpus.GPUS["h100"]) < 85.5e9
+
+
+def stacks(*places):
+    top = 'Current thread 0x1 (most recent call first):\n  File "/x/{}", line {} in f\n'
+    return {rank: top.format(*place) for rank, place in enumerate(places)}
+
+
+def test_a_hang_under_nccl_is_blamed_on_the_rank_that_is_not_waiting():
+    waits, reads, sleeps = ("torch/cuda/__init__.py", 9), ("train.py", 5), ("train.py", 7)
+    assert blame.hang(stacks(waits, sleeps), 5).message.startswith("rank 1 did not finish")
+    assert blame.hang(stacks(reads, reads, sleeps, reads), 5).rank == 2
+    assert blame.hang(stacks(waits, waits), 5).message.startswith("no rank finished")

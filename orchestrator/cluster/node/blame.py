@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from orchestrator.core.task import Failure
 from orchestrator.host.fingerprints import is_users
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)')
-# A rank whose innermost frame is here is most likely waiting for another.
+# A rank whose innermost frame is here is most likely waiting for another. NCCL returns at once, so
+# on a GPU it waits where it next synchronises.
 _WAITING = re.compile(
-    r"torch/(distributed/|autograd/graph|nn/parallel/)|runtime/(backend/distributed|parallel/)"
+    r"torch/(distributed/|autograd/graph|nn/parallel/|cuda/|accelerator/)"
+    r"|runtime/(backend/(distributed|device|cuda)|parallel/)"
 )
 
 
@@ -45,11 +48,16 @@ def death(rank: int, code: int | None, stack: str, log: str, *, oom_killed: bool
 
 
 def hang(stacks: dict[int, str], seconds: float) -> Failure:
-    """Names the ranks that are not merely waiting in a collective; all, if every one is."""
-    innermost = {rank: _frames(stack)[:1] for rank, stack in stacks.items()}
-    busy = [rank for rank, top in innermost.items() if not (top and _WAITING.search(top[0][0]))]
-    shown = busy or list(stacks)
-    lines = [f"rank {shown[0]} did not finish within timeout={seconds:g} s"]
+    """Names the ranks that are not merely waiting in a collective; all, if every one is.
+
+    Ranks on GPUs also wait at any line that reads a value, so those with least company come first.
+    """
+    places = {rank: "".join(f[0] for f in _frames(stack)[:1]) for rank, stack in stacks.items()}
+    company = Counter(places.values())
+    busy = [rank for rank, place in places.items() if not _WAITING.search(place)]
+    shown = sorted(busy or stacks, key=lambda rank: company[places[rank]])
+    who = f"rank {shown[0]} did not finish" if busy or len(stacks) == 1 else "no rank finished"
+    lines = [f"{who} within timeout={seconds:g} s"]
     for rank in shown[:4]:
         lines += [f"rank {rank} was at:", *(_frames_to_show(stacks[rank]) or ["  (no stack)"])]
     return Failure("timeout", "\n".join(lines), shown[0], secondary=not busy)
