@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,24 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("ORCHESTRATOR_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orchestrator"
+
+
+@cache
+def cores_near(gpu: str) -> frozenset[int]:
+    """Those of its NUMA node, by its index or its UUID. None where NVML does not say."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        if gpu.isdecimal():
+            handle = pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
+        else:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+        cores = range(os.cpu_count() or 1)
+        words = pynvml.nvmlDeviceGetCpuAffinity(handle, len(cores) // 64 + 1)
+    except pynvml.NVMLError:
+        return frozenset()
+    return frozenset(core for core in cores if words[core // 64] >> core % 64 & 1)
 
 
 def _gpu() -> tuple[str | None, str | None]:

@@ -1,10 +1,14 @@
 """What happens on a GPU, shown on a CPU with the condition planted."""
 
+import os
+import tempfile
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from orchestrator.cluster.node import blame
+from orchestrator.cluster.node.cores import CoreClaim
 from orchestrator.core import gpus
 from orchestrator.runtime.backend.failures import explain
 
@@ -64,3 +68,12 @@ def test_a_hang_under_nccl_is_blamed_on_the_rank_that_is_not_waiting():
     assert blame.hang(stacks(waits, sleeps), 5).message.startswith("rank 1 did not finish")
     assert blame.hang(stacks(reads, reads, sleeps, reads), 5).rank == 2
     assert blame.hang(stacks(waits, waits), 5).message.startswith("no rank finished")
+
+
+def test_each_rank_gets_cores_of_its_own_near_its_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(1000, 1008)))
+    low, high = set(range(1000, 1004)), set(range(1004, 1008))
+    first = CoreClaim(4, pin=True, near=[high, low])
+    assert [first.of_rank(0), first.of_rank(1)] == [[1004, 1005], [1000, 1001]]
+    assert CoreClaim(3, pin=True, near=[high]).of_rank(0) == [1006, 1007, 1002]

@@ -6,6 +6,7 @@ Claims are file locks, so they hold between drivers and end when their holder di
 import fcntl
 import os
 import tempfile
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import IO
 
@@ -15,19 +16,25 @@ class CoreClaim:
 
     With `pin` false nothing is claimed: a container with a CPU quota sees the host's cores, and
     all such containers would choose the same ones.
+
+    `near` has the cores that are close to each rank's GPU, of which that rank gets its own first.
     """
 
-    def __init__(self, count: int, *, pin: bool) -> None:
+    def __init__(self, count: int, *, pin: bool, near: Sequence[Set[int]] = ()) -> None:
         self._folder = Path(tempfile.gettempdir(), f"orchestrator-cores-{os.getuid()}")
         self._folder.mkdir(exist_ok=True)
         self._crowd = self._folder / "crowd"
         self._locks: list[IO[bytes]] = []
         allowed = sorted(os.sched_getaffinity(0), key=_physical_first)
         self.cores: list[int] = []
-        for core in allowed if pin else []:
-            if len(self.cores) < count and (lock := _lock(self._folder / str(core))):
-                self._locks.append(lock)
-                self.cores.append(core)
+        for number in range(count if pin else 0):
+            close = near[number * len(near) // count] if near else ()
+            free = (core for core in allowed if core not in self.cores)
+            for core in sorted(free, key=lambda core: core not in close):
+                if lock := _lock(self._folder / str(core)):
+                    self._locks.append(lock)
+                    self.cores.append(core)
+                    break
         self._crowded = pin and len(self.cores) < count
         if self._crowded:
             self._locks.append(self._crowd.open("ab"))
@@ -35,9 +42,17 @@ class CoreClaim:
             self._crowd.touch()
         elif pin:
             self._crowded = self._crowd_is_there()
+        self._ranks = len(near) if len(self.cores) == count else 0
         if len(self.cores) < count:
             self.cores = allowed
         self._last_crowd = self._crowd.stat().st_mtime_ns if pin else None
+
+    def of_rank(self, local_rank: int) -> list[int]:
+        """Ranks on CPUs share the claim."""
+        if not self._ranks:
+            return self.cores
+        each = len(self.cores) // self._ranks
+        return self.cores[local_rank * each : (local_rank + 1) * each]
 
     def release(self) -> bool:
         """Returns whether another run used these cores meanwhile."""

@@ -77,7 +77,9 @@ class Agent:
         with self._lock, listening or nullcontext(), memory_file() as file:
             server = self._server(spec.env)
             server.wait_until_ready()
-            claim = CoreClaim(len(share.ranks) * (spec.cpus_per_rank or 1), pin=self._pin)
+            near = [machine.cores_near(gpu) for gpu in share.gpus]
+            count = len(share.ranks) * (spec.cpus_per_rank or 1)
+            claim = CoreClaim(count, pin=self._pin, near=near)
             processes = [
                 RankProcess(
                     server,
@@ -117,7 +119,7 @@ class Agent:
     def _launch(self, share: Share, rank: int, claim: CoreClaim) -> Launch:
         defaults = self._workspace.env | {"GLOO_SOCKET_IFNAME": _interface_of(self._address)}
         env = {name: value for name, value in defaults.items() if value and name not in os.environ}
-        return self._workspace.launch(share, rank, claim.cores, env)
+        return self._workspace.launch(share, rank, claim.of_rank(rank - share.ranks.start), env)
 
 
 def _interface_of(address: str) -> str:
