@@ -39,13 +39,14 @@ def join(spec: Spec, rendezvous: int | None) -> torch.device:
             wait_for_workers=False,
             master_listen_fd=rendezvous,
         )
+    # Without a `device_id`, NCCL makes a group's communicator when it is first used. A lone rank,
+    # and a mesh axis of size 1, then cost none.
     dist.init_process_group(
         DEVICES[spec.device].collectives,
         store=store,
         rank=rank,
         world_size=spec.world_size,
         timeout=timeout,
-        device_id=device if spec.on_gpus else None,
     )
     return device
 

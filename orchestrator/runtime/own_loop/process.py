@@ -26,7 +26,6 @@ def settle_in(spec: Spec) -> tuple[Spec, torch.device]:
         inductor.use_the_sweeps_cache()
         inductor.allow_a_graph_for_each_block()
     device = select_device(kind.name, int(os.environ.get("LOCAL_RANK", 0)), spec.number_format)
-    bound = device if kind.is_gpu else None
     if dist.is_initialized():
         if f"{kind.name}:{kind.collectives}" not in dist.get_backend_config():
             raise ConfigError(
@@ -37,7 +36,7 @@ def settle_in(spec: Spec) -> tuple[Spec, torch.device]:
         store = dist.HashStore()
         dist.init_process_group(kind.collectives, store=store, rank=0, world_size=1)
     else:
-        dist.init_process_group(kind.collectives, device_id=bound)
+        dist.init_process_group(kind.collectives)
     return spec, device
 
 
