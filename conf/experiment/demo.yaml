@@ -4,6 +4,8 @@ defaults:
 
 batch_size: 2
 clip_grad_norm: 1.0
+placement:
+  optional: true # a machine with one GPU leaves out the rows with two ranks
 
 hydra:
   sweeper:

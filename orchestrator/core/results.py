@@ -86,7 +86,7 @@ class Ranked(Sequence[Trial]):
 
     @property
     def exit_status(self) -> int:
-        statuses = {trial.status for trial in self}
+        statuses = {trial.status for trial in self if not trial.may_be_left_out}
         return 0 if "ok" in statuses and statuses <= {"ok", "invalid", "oom"} else 1
 
     def against_best(self, trial: Trial) -> Estimate:

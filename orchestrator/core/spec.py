@@ -50,6 +50,7 @@ class Placement:
     accelerator: str | None = None
     labels: dict[str, Any] = field(default_factory=dict)
     exclusive: bool = False
+    optional: bool = False
 
 
 @dataclass
@@ -143,7 +144,9 @@ class Spec:
 
         The keys left out change no metric, but for `overrules`, which resuming looks at.
         """
-        settings = without_later_defaults(asdict(replace(self, timeout=0.0, profile=False)))
+        placement = replace(self.placement, optional=False)
+        plain = replace(self, timeout=0.0, profile=False, placement=placement)
+        settings = without_later_defaults(asdict(plain))
         settings |= {"overrules": self.overrules} if self.kind == "script" else {}
         del settings["measure"]["pace_seconds"]
         return digest(settings)

@@ -44,6 +44,10 @@ class Trial:
         return self.verified is None and bool(self.verification.get("reason"))
 
     @property
+    def may_be_left_out(self) -> bool:
+        return self.status == "unschedulable" and self.config.get("placement", {}).get("optional")
+
+    @property
     def failed_comparison(self) -> bool:
         """It differs from the reference, though that proves no fault."""
         reason = self.verification.get("reason") or ""

@@ -6,7 +6,9 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import measured
 
+import orchestrator
 from orchestrator.cluster.node import blame
 from orchestrator.cluster.node.cores import CoreClaim
 from orchestrator.core import gpus
@@ -77,3 +79,10 @@ def test_each_rank_gets_cores_of_its_own_near_its_gpu(tmp_path, monkeypatch):
     first = CoreClaim(4, pin=True, near=[high, low])
     assert [first.of_rank(0), first.of_rank(1)] == [[1004, 1005], [1000, 1001]]
     assert CoreClaim(3, pin=True, near=[high]).of_rank(0) == [1006, 1007, 1002]
+
+
+@pytest.mark.parametrize(("optional", "status"), [(True, 0), (False, 1)])
+def test_optional_trials_that_one_gpu_cannot_hold_are_no_failure(optional, status):
+    config = {"placement": {"optional": optional}}
+    rows = [measured("a", 1.0), orchestrator.Trial("b", "unschedulable", config=config)]
+    assert orchestrator.Results(rows).exit_status == status
