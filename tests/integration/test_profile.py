@@ -25,6 +25,7 @@ BOUNDS = {
     "memory": ("memory", "capture=fused", {}),
     "communication": ("communication", "accumulation=2", {"world_size": 2, "optimizer": "sgd"}),
     "slow_loader": ("input", "num_workers", {}),
+    "synthetic": ("launch", "capture=fused", {}),
     "slow_batch": ("input", "num_workers", {}),
 }
 

@@ -62,6 +62,13 @@ def slow_batch() -> Workload:
     return Workload(nn.Linear(4, 4), batch, lambda model, x: model(x).mean())
 
 
+def synthetic() -> Workload:
+    def batch(size, rng):
+        return torch.randn(size, 2**19, generator=rng)[:, :4].clone()
+
+    return Workload(nn.Linear(4, 4), batch, lambda model, x: model(x).mean())
+
+
 def watched() -> Workload:
     """Its loss is 1 under a profiler or a dispatch mode, and otherwise 0."""
 

@@ -12,6 +12,8 @@ import orchestrator
 from orchestrator.cluster.node import blame
 from orchestrator.cluster.node.cores import CoreClaim
 from orchestrator.core import gpus
+from orchestrator.core.spec import Spec
+from orchestrator.driver.trial import diagnosis
 from orchestrator.runtime.backend.failures import explain
 
 NCCL = (
@@ -86,3 +88,12 @@ def test_optional_trials_that_one_gpu_cannot_hold_are_no_failure(optional, statu
     config = {"placement": {"optional": optional}}
     rows = [measured("a", 1.0), orchestrator.Trial("b", "unschedulable", config=config)]
     assert orchestrator.Results(rows).exit_status == status
+
+
+@pytest.mark.parametrize(("step_time", "bound"), [(0.1, "compute"), (0.2, "input")])
+def test_a_wait_that_is_hidden_behind_the_gpus_work_is_not_the_limit(step_time, bound):
+    profile = {"steps": [{"data": 0.09, "forward": 0.1}], "operators": [], "batch_s": 0.0}
+    profile |= {"launches_per_step": 1, "modules": None, "trace": ""}
+    metrics = {"peak_flops": 1.0, "peak_bandwidth": 1.0, "hfu": 0.6, "step_time_s": step_time}
+    metrics["input_wait_s"] = 0.9 * step_time
+    assert diagnosis.summarise(Spec(device="cuda"), [profile], metrics)["bound"] == bound

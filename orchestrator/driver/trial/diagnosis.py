@@ -26,7 +26,7 @@ def summarise(spec: Spec, profiles: list[Profile], metrics: dict[str, Any]) -> d
     ridge = metrics["peak_flops"] / metrics["peak_bandwidth"]
     operators = [_on_roofline(operator, metrics, spec) for operator in slowest["operators"]]
     shares = _shares(spec, operators, max(working), ridge)
-    bound, evidence = _bound(slowest, phases[longest], shares, metrics)
+    bound, evidence = _bound(spec, slowest, phases[longest], shares, metrics)
     # Late in every step, so that one hiccup does not count.
     stragglers = [
         rank
@@ -89,11 +89,17 @@ def _shares(
 
 
 def _bound(
-    profile: Profile, phases: dict[str, float], shares: dict[str, float], metrics: dict[str, Any]
+    spec: Spec,
+    profile: Profile,
+    phases: dict[str, float],
+    shares: dict[str, float],
+    metrics: dict[str, Any],
 ) -> tuple[str, str]:
     step = sum(phases.values())
     # A loader's workers fill their queue between the passes, so the timed wait is the true one.
     waiting = max(phases["data"] / step, metrics["input_wait_s"] / metrics["step_time_s"])
+    if spec.on_gpus:  # the host waits while the GPU is still at work, and only the rest costs time
+        waiting = min(waiting, 1 - (step - phases["data"]) / metrics["step_time_s"])
     if waiting >= _WAITING_SHARE:
         return "input", f"{waiting:.0%} of a step is spent waiting for data"
     if profile["batch_s"] > metrics["step_time_s"]:

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pkgutil import resolve_name
 from typing import Any
 
+from torch.overrides import TorchFunctionMode
+
 from orchestrator.core.metrics import METRICS
 from orchestrator.core.reports import Analysis, Profile
 from orchestrator.runtime.backend import distributed
@@ -50,17 +52,30 @@ def analyse(trainer: Trainer, timing: Timing) -> Analysis:
 def _profile(trainer: Trainer) -> Profile:
     steps = time_phases(trainer)
     operators, launches, trace = trainer.drive(profiling(trainer.device), PROFILED_STEPS)
-    start = time.perf_counter()
-    batches = trainer.feed.take(trainer.steps_taken)
-    batch_s = time.perf_counter() - start if trainer.workload.batch else 0.0
+    with _InTorch() as drawing:
+        start = time.perf_counter()
+        batches = trainer.feed.take(trainer.steps_taken)
+        batch_s = time.perf_counter() - start - drawing.seconds
     return Profile(
         operators=operators,
         launches_per_step=launches,
         trace=trace,
         steps=steps,
-        batch_s=batch_s,
+        batch_s=batch_s if trainer.workload.batch else 0.0,
         modules=None if trainer.shards else _modules(trainer, batches[0]),
     )
+
+
+class _InTorch(TorchFunctionMode):
+    """The time in torch's functions. Drawing a synthetic batch is no part of real training."""
+
+    seconds = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = time.perf_counter()
+        result = func(*args, **(kwargs or {}))
+        self.seconds += time.perf_counter() - start
+        return result
 
 
 def _modules(trainer: Trainer, batch: Any) -> dict[str, Any]:
