@@ -53,10 +53,13 @@ class Task:
     check: Check = Check()
     # What a plan is about, if `spec` only says where to make it.
     subject: Spec | None = None
+    # What went wrong after an earlier run's timing. This one then takes no eager pass.
+    analysis_failed: str | None = None
 
     @cached_property
     def name(self) -> str:
         variant = self.repeat if self.check == Check() else digest(asdict(self.check))[:8]
+        variant = "lean" if self.analysis_failed else variant
         return f"{(self.subject or self.spec).id}-{self.kind}-{variant}"
 
 
@@ -69,6 +72,8 @@ class Failure:
     secondary: bool = False
     # A node or an agent died, which says nothing about the trial.
     retry: bool = False
+    # The steps ran, and counting or profiling them failed.
+    in_analysis: bool = False
 
 
 @dataclass

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, cast
 
 from orchestrator.core.metrics import METRICS
-from orchestrator.core.reports import Analysis, MeasureReport, Profile, TimedReport
+from orchestrator.core.reports import Analysis, MeasureReport, TimedReport
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.core.trial import Trial
@@ -49,8 +49,8 @@ def aggregate(point: Point, evidence: Evidence) -> Trial:
         trial = _with_metrics(trial, {"returned": first["returned"]})
     if trial.runs and spec.profile and spec.sees_the_model:
         reports: list[MeasureReport] = evidence.timed[0].by_rank
-        profiles = [cast(Profile, _analysis(report)["profile"]) for report in reports]
-        trial = replace(trial, profile=diagnosis.summarise(spec, profiles, trial.metrics))
+        if profiles := [found for report in reports if (found := _analysis(report)["profile"])]:
+            trial = replace(trial, profile=diagnosis.summarise(spec, profiles, trial.metrics))
     return trial
 
 

@@ -16,6 +16,8 @@ from orchestrator.driver.verify.verdict import Verdict
 from orchestrator.driver.verify.verification import Verification
 from orchestrator.host import fingerprints
 
+_CAUSE_CHARACTERS = 200
+
 
 class _Stopped(Exception):
     def __init__(self, failure: Failure) -> None:
@@ -77,7 +79,15 @@ def _gather(
 
 
 def _time(spec: Spec, repeat: int, evidence: Evidence, *, shared: bool = False) -> Script[None]:
-    outcome = yield from _run(Request(Task("measure", spec, repeat), shared), evidence)
+    try:
+        outcome = yield from _run(Request(Task("measure", spec, repeat), shared), evidence)
+    except _Stopped as stop:
+        if not stop.failure.in_analysis:
+            raise
+        # In new processes: the other ranks were left in the middle of a step.
+        cause = stop.failure.message.splitlines()[0][:_CAUSE_CHARACTERS]
+        lean = Task("measure", spec, repeat, analysis_failed=cause)
+        outcome = yield from _run(Request(lean, shared), evidence)
     # Any rank of a program may be the one that prints its steps.
     if spec.kind == "command" and all(report["silence"] for report in outcome.by_rank):
         raise _Stopped(Failure("error", outcome.reports[0]["silence"]))

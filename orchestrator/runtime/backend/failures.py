@@ -3,6 +3,8 @@
 import re
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -24,10 +26,20 @@ _MOST_CHARACTERS = 1500
 
 
 class Explained(Exception):
-    """A failure from another process."""
+    """A failure that has its status and message already."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+@contextmanager
+def analysing() -> Iterator[None]:
+    """What fails in here is no failure of the trial, whose steps have run."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exception(error)
+        raise Explained(replace(explain(error, dist.get_rank()), in_analysis=True)) from None
 
 
 def explain(error: BaseException, rank: int) -> Failure:

@@ -8,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 
 from orchestrator.core import units
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.backend.failures import is_out_of_memory
 from orchestrator.runtime.backend.torch_private import local
 from orchestrator.runtime.capture.recording.hazards import Location, current_location
 from orchestrator.runtime.flops.counter import uncaptured
@@ -40,13 +39,8 @@ def uneven_means(trainer: Trainer, timed: range, *, shapes_vary: bool) -> list[s
     spec = trainer.spec
     if trainer.optimizer is None or spec.accumulation * spec.replicas == 1:
         return []
-    try:
-        with trainer.rewound(timed.start):
-            return [_UNEVEN_MEAN] if _counts_differ(trainer, shapes_vary) else []
-    except Exception as error:
-        if spec.world_size > 1 or not is_out_of_memory(error):  # other ranks would wait for ever
-            raise
-        return ["the loss was not checked for a mean over tokens: the eager pass ran out of memory"]
+    with trainer.rewound(timed.start):
+        return [_UNEVEN_MEAN] if _counts_differ(trainer, shapes_vary) else []
 
 
 def _counts_differ(trainer: Trainer, shapes_vary: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.runtime.backend.failures import is_out_of_memory, needs_values
+from orchestrator.runtime.backend.failures import needs_values
 from orchestrator.runtime.backend.torch_private import fake_tensors
 from orchestrator.runtime.backend.trees import map_tensors
 from orchestrator.runtime.builder import build
@@ -18,22 +18,19 @@ from orchestrator.runtime.parallel.mesh import unsharded
 from orchestrator.runtime.trainer import Trainer
 
 
-def flops_of_replica(trainer: Trainer, census: Census, notes: list[str]) -> dict[str, int] | None:
+def flops_of_replica(
+    trainer: Trainer, census: Census, notes: list[str], *, only_fake: bool = False
+) -> dict[str, int]:
     """The mean over the timed steps. A replica's first rank reports them, and the rest zeros."""
     kinds, examples = ("model", "executed", "elementwise"), census.examples
     if trainer.dims.asked_for:
         _ = trainer.dims.alone  # all ranks make it together
     if any(index for axis, index in trainer.dims.position.items() if axis != "data"):
         return dict.fromkeys(kinds, 0)
-    try:
-        counts = (
-            _count_whole(trainer, examples) if trainer.shards else _count(trainer.recipe, examples)
-        )
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        notes.append("FLOPs were not counted: the eager pass ran out of memory")
-        return None
+    if trainer.shards or only_fake:
+        counts = _count_whole(trainer, examples, only_fake)
+    else:
+        counts = _count(trainer.recipe, examples)
     notes += uncounted_note([name for count in counts for name in count.uncounted])
     pairs = list(zip(counts, census.occurrences, strict=True))
     return {kind: round(sum(times * getattr(c, kind) for c, times in pairs)) for kind in kinds}
@@ -58,7 +55,7 @@ def _count(
     return [count_micro_batch(recipe, convert(batch)) for batch in batches]
 
 
-def _count_whole(trainer: Trainer, batches: list[Any]) -> list[FlopCount]:
+def _count_whole(trainer: Trainer, batches: list[Any], only_fake: bool) -> list[FlopCount]:
     """On a second, unsharded model: fake, unless its code looks at values."""
 
     def whole() -> Recipe:
@@ -69,6 +66,6 @@ def _count_whole(trainer: Trainer, batches: list[Any]) -> list[FlopCount]:
             with fake_tensors() as fake:
                 return _count(whole(), batches, partial(map_tensors, fake.from_tensor))
         except Exception as error:
-            if not needs_values(error):
+            if only_fake or not needs_values(error):
                 raise
         return _count(whole(), batches)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from orchestrator.core.metrics import METRICS
 from orchestrator.core.reports import Analysis, Profile
 from orchestrator.runtime.backend import distributed
-from orchestrator.runtime.instruments.census import take_census
+from orchestrator.runtime.instruments.census import Census, take_census
 from orchestrator.runtime.instruments.loss_notes import uneven_means, untrained_parameters
 from orchestrator.runtime.instruments.memory import measure_memory
 from orchestrator.runtime.instruments.modules import profile_model
@@ -38,6 +38,31 @@ def analyse(trainer: Trainer, timing: Timing) -> Analysis:
     timing.notes += census.notes + untrained_parameters(trainer)
     timing.notes += uneven_means(trainer, timing.steps, shapes_vary=len(census.examples) > 1)
     flops = flops_of_replica(trainer, census, timing.notes)
+    return _analysis(trainer, census, flops, memory, profile)
+
+
+def analyse_lightly(trainer: Trainer, timing: Timing, failure: str) -> Analysis:
+    """With no eager pass, which beside a graph's pool needs the activations twice."""
+    memory = measure_memory(trainer)
+    census = take_census(trainer, timing.steps)
+    lacks = "profile, traffic" if trainer.spec.profile else "traffic"
+    timing.notes += census.notes
+    timing.notes.append(f"it has no {lacks} or energy, since analysing its step failed ({failure})")
+    try:
+        flops = flops_of_replica(trainer, census, timing.notes, only_fake=True)
+    except Exception as error:
+        timing.notes.append(f"FLOPs were not counted: {type(error).__name__} on fake tensors")
+        flops = None
+    return _analysis(trainer, census, flops, memory, None)
+
+
+def _analysis(
+    trainer: Trainer,
+    census: Census,
+    flops: dict[str, int] | None,
+    memory: dict[str, Any],
+    profile: Profile | None,
+) -> Analysis:
     distributed.barrier(trainer.device)  # a peak is measured with the other ranks at rest
     return Analysis(
         samples=census.samples,

@@ -10,7 +10,7 @@ import torch
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.reports import Capture, MeasureReport
 from orchestrator.core.task import Task
-from orchestrator.runtime.backend import distributed, inductor
+from orchestrator.runtime.backend import distributed, failures, inductor
 from orchestrator.runtime.backend.device import device_at, synchronize
 from orchestrator.runtime.backend.trees import shapes_of
 from orchestrator.runtime.capture.graphs.replays import NEW_SHAPES
@@ -18,7 +18,7 @@ from orchestrator.runtime.instruments.inference import time_inference
 from orchestrator.runtime.instruments.pace import measure_pace
 from orchestrator.runtime.instruments.pacer import Pacer
 from orchestrator.runtime.instruments.timing import Timing
-from orchestrator.runtime.tasks.analysis import analyse, read_instruments
+from orchestrator.runtime.tasks.analysis import analyse, analyse_lightly, read_instruments
 from orchestrator.runtime.trainer import Trainer
 
 FEWEST_LOSSES = 5
@@ -68,8 +68,12 @@ def measure(task: Task, device: torch.device, started: float, pacer: Pacer | Non
     if is_first:
         _check_replays(trainer, timed.start)
         timing.notes += trainer.layout.notes + trainer.step.notes()
-        report["metrics"] = read_instruments(trainer, timing)
-        report["analysis"] = analyse(trainer, timing)
+        if task.analysis_failed:
+            report["analysis"] = analyse_lightly(trainer, timing, task.analysis_failed)
+        else:
+            with failures.analysing():
+                report["metrics"] = read_instruments(trainer, timing)
+                report["analysis"] = analyse(trainer, timing)
     # Last, so that a cache of keys and values is not in the step's memory.
     report["phases"] = time_inference(trainer, timing.notes)
     return report

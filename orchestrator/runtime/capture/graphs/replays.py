@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.runtime.backend.failures import is_out_of_memory
 from orchestrator.runtime.backend.trees import PLAIN, Tree
 from orchestrator.runtime.capture.graphs.devices import Function, Graphs, uncompiled
 from orchestrator.runtime.capture.graphs.tracing import trace_early_guards
@@ -126,12 +127,9 @@ class Replays:
                 if graph is not shape.graphs[0]:  # the usual outcome is soon tried first
                     shape.graphs.insert(0, shape.graphs.pop(shape.graphs.index(graph)))
                 return graph.recording.result, outputs
-        while True:
-            outboxes = writes.outboxes()
-            rehearsal = Rehearsal(function, batch, shape.buffers, outboxes, self._graphs.device)
-            if new := self._graph_for(rehearsal, shape, batch, writes):
-                graph = new
-                break
+        if (new := self._record(function, shape, batch, writes)) is None:
+            return self.run(function, batch, key, writes)
+        graph = new
         # The recording took eager's branches for this very step, unless a GPU draws otherwise.
         if self._graphs.device.type == "cpu":
             graph.replays += 1
@@ -142,6 +140,27 @@ class Replays:
                 "it branches on a value that its replay computes otherwise", guard.location
             )
         return graph.recording.result, outputs
+
+    def _record(
+        self, function: Callable[[Any], Any], shape: _Shape, batch: Tree, writes: Writes
+    ) -> _Graph | None:
+        """None if it was only a check, and had to be given up."""
+        try:
+            while True:
+                outboxes = writes.outboxes()
+                rehearsal = Rehearsal(function, batch, shape.buffers, outboxes, self._graphs.device)
+                if graph := self._graph_for(rehearsal, shape, batch, writes):
+                    return graph
+        except Exception as error:
+            is_check = self.checks and any(not graph.stale for graph in shape.graphs)
+            if not (is_check and is_out_of_memory(error)):
+                raise
+        self.checks = False
+        self._graphs.note(
+            "has no memory to record the step again beside its graph, so a change of Python state "
+            "that it cannot watch will go unnoticed"
+        )
+        return None
 
     def _is_trusted(self, graph: _Graph) -> bool:
         overdue = self._calls >= graph.due or graph.replays >= MOST_UNCHECKED_REPLAYS
