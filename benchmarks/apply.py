@@ -3,16 +3,14 @@
 import argparse
 import contextlib
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 from common import check, finish, ratio
-from harness.scripts import COMMANDS, copy_scripts, logged, run
+from harness.scripts import COMMANDS, copy_scripts, in_turns, logged, words_of
 
 import orchestrator
 from orchestrator.config.python_values import written
@@ -26,26 +24,16 @@ def trials(command, *overrides):
     return orchestrator.sweep([*script, "device=cpu", *overrides], quiet=True)
 
 
-def step_time(times):
-    """By the script's own clock, with all that it does between steps."""
-    return statistics.median(b - a for a, b in pairwise(times[SETTLING:]))
-
-
-def whole_run(name, winner=None):
-    shutil.rmtree("out", ignore_errors=True)  # or it would resume
-    done = run(COMMANDS[name], winner, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    assert done.returncode == 0, done.stderr
-    return logged(done.stdout)
-
-
 def race(name, winner, rounds):
     """The speed-up, and the largest difference between the losses."""
-    runs = [(whole_run(name), whole_run(name, winner)) for _ in range(rounds)]
-    plain, ours = ([step_time(pair[side][1]) for pair in runs] for side in (0, 1))
-    (expected, _), (losses, _) = runs[0]
+    commands = words_of(COMMANDS[name]), words_of(COMMANDS[name], Path(winner).absolute())
+    runs = [in_turns(*commands) for _ in range(rounds)]
+    plain, ours = ([t for _, turns in runs for t in turns[side][1:]] for side in (0, 1))
+    expected, losses = runs[0][0]
     gap = max(abs(a - b) for a, b in zip(expected, losses, strict=True))
     times = f"{statistics.median(plain) * 1e3:.2f} ms, then {statistics.median(ours) * 1e3:.2f} ms"
-    print(f"      {name}: {times}; {len(losses)} losses differ by at most {gap:.1e}")
+    mode = orchestrator.load(winner).best.capture_used
+    print(f"      {name}, {mode}: {times}; {len(losses)} losses differ by at most {gap:.1e}")
     return ratio(plain, ours), gap
 
 
