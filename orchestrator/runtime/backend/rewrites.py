@@ -12,6 +12,7 @@ from orchestrator.runtime.backend.torch_private import (
     GROUPED_MM,
     UNSAFE_VIEW,
     OpOverload,
+    like_grouped_product,
     name_of,
     returns_an_alias,
     written_by,
@@ -28,8 +29,7 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
 
 @_grouped_mm.register_fake
 def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    groups = [offsets.shape[0]] if left.dim() == right.dim() else []
-    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+    return like_grouped_product(left, right, offsets.shape[0])
 
 
 def hide_grouped_products(graph: fx.Graph) -> None:

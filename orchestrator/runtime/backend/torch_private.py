@@ -157,6 +157,23 @@ def when_gradients_are_computed(loss: torch.Tensor, callback: Callable[[], None]
     loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
 
 
+def like_grouped_product(left: torch.Tensor, right: torch.Tensor, groups: int) -> torch.Tensor:
+    batch = [groups] if left.dim() == right.dim() else []
+    return left.new_empty(*batch, left.shape[-2], right.shape[-1])
+
+
+class _GroupedProductsInAnyType(TorchDispatchMode):
+    """Mixtures of experts use them, and torch's fake kernel takes only bf16."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is GROUPED_MM:
+            offsets = arguments_by_name(op, args, kwargs or {})["offs"]
+            return like_grouped_product(
+                args[0], args[1], len(args[0] if offsets is None else offsets)
+            )
+        return op(*args, **(kwargs or {}))
+
+
 @contextmanager
 def fake_tensors() -> Iterator[Any]:
     """A mode in which tensors have shapes and devices but no memory."""
@@ -169,6 +186,7 @@ def fake_tensors() -> Iterator[Any]:
     with (
         FakeTensorMode(allow_non_fake_inputs=True) as mode,
         replaced(torch.utils, swap_tensors=take_over),
+        _GroupedProductsInAnyType(),
     ):
         yield mode
 
