@@ -54,8 +54,9 @@ def main():
         sys.exit(3)
     if case == "spawns":
         torch.multiprocessing.spawn(print)
-    held_out = DataLoader(Rows(), 12)
-    for step, x in enumerate(DataLoader(Rows(), 6)):
+    rows = Rows()
+    held_out = DataLoader(rows, 12)
+    for step, x in enumerate(DataLoader(rows, 6)):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         if case != "never":

@@ -5,6 +5,7 @@ Nothing is left on them that a copy or a checkpoint would keep.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ class Source(NamedTuple):
 
     dataset: int
     batch_size: int | None
+    # Of the iterator. Training and evaluation may read one dataset.
+    number: int
 
 
 class Observer:
@@ -167,13 +170,12 @@ class Loop:
 
     def _patch_loaders(self) -> None:
         start, take = DataLoader.__iter__, LOADER_ITERATOR.__next__
+        numbers = itertools.count()
 
         def started(loader: DataLoader[Any]) -> Any:
             self.settings.apply_to_loader(loader)
-            observer, source = (
-                self.observer or _NO_ONE,
-                Source(id(loader.dataset), loader.batch_size),
-            )
+            observer = self.observer or _NO_ONE
+            source = Source(id(loader.dataset), loader.batch_size, next(numbers))
             iterator = observer.fetch(source, partial(start, loader), is_batch=False)
             self._sources[iterator] = source
             return iterator

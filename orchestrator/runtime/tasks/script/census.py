@@ -20,7 +20,7 @@ def samples_per_step(
     by_loader = defaultdict(list)
     for event in (event for step in timed for event in step):
         if training.is_input(event) and event.samples:
-            by_loader[event.subject].append(event.samples)
+            by_loader[event.subject.dataset].append(event.samples)
     regular = [sizes for sizes in by_loader.values() if len(sizes) + _READ_AHEAD >= len(timed)]
     if regular and batch_dim is None:
         return sum(fmean(sizes) * _batches_per_step(len(sizes), len(timed)) for sizes in regular)

@@ -111,7 +111,7 @@ class Measurement:
             max(0.0, times[step[-1].end] - times[timeline.steps[number - 1][-1].end] - own)
             for number, step, own in zip(self._timed, timed, step_times, strict=True)
         )
-        if between > _NOTABLE_GAP * typical:
+        if between > _NOTABLE_GAP * typical and os.environ.get("RANK", "0") == "0":
             notes.append(
                 f"the script spends a further {units.seconds(between)} between steps, on work such "
                 "as logging, which is not in the step time"

@@ -27,7 +27,7 @@ _OUTPUTS_WATCHED = 4
 @dataclass(slots=True)
 class Event:
     kind: Literal["fetch", "call", "update"]
-    # The dataset's id, the module, or the optimizer.
+    # The source, the module, or the optimizer.
     subject: Any
     # Marks of the clock.
     start: int
@@ -84,7 +84,7 @@ class Timeline(Observer):
         if self._clock is None:
             return run()
         start, batch = self.mark(), run()
-        event = Event("fetch", source.dataset, start, self.mark())
+        event = Event("fetch", source, start, self.mark())
         event.samples = _samples_of(batch, source.batch_size) if is_batch else None
         self.steps[-1].append(event)
         return batch
@@ -143,7 +143,7 @@ class Training:
         ]
         # They run without gradients in every step, as a teacher or a GAN's generator does.
         self._helpers = set.intersection(*others)
-        fetches, evaluated = Counter[int](), Counter[int]()
+        fetches, evaluated = Counter[Source](), Counter[Source]()
         for step in timed:
             first = next((event.subject for event in step if event.trains), None)
             for event, after in pairwise(step):
