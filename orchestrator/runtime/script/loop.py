@@ -95,7 +95,8 @@ class Loop:
 
     def _call(self, route: "_Route", args: Any, kwargs: dict[str, Any]) -> Any:
         module = route.module
-        if self._in_call or running_backward_node() is not None or _is_redirected(module):
+        is_redirected = "forward" in module.__dict__ and _is_redirected(module)
+        if self._in_call or is_redirected or running_backward_node() is not None:
             return route.plain(*args, **kwargs)
         if route.applied is None:
             route.applied = self.settings.for_module(module, route.plain)
@@ -152,7 +153,7 @@ class Loop:
             return loss
 
         if closure is None:
-            observed()
+            observer.before_update(optimizer)
         result = self.settings.update(optimizer, plain, observed if closure else None)
         observer.after_update(optimizer)
         return result

@@ -56,6 +56,7 @@ class Settings:
         self.script_compiles = False
         self.own_precision: str | None = None
         self.device = torch.device("cpu")
+        self._mode = spec.capture_mode
         if spec.compiles:
             inductor.require_compiler(spec.capture_mode.name)
             inductor.draw_random_numbers_as_eager()
@@ -73,9 +74,11 @@ class Settings:
     @property
     def captures(self) -> int:
         """Grows whenever anything is captured or compiled, by the script too."""
-        count = sum(tail.update.captures for tail in self._tails.values() if tail)
-        count += sum(module.captured.captures for module in self._modules if module.captured)
-        return count + inductor.graphs_compiled()
+        count = inductor.graphs_compiled()
+        if self._mode.captures_update:
+            count += sum(tail.update.captures for tail in self._tails.values() if tail)
+            count += sum(module.captured.captures for module in self._modules if module.captured)
+        return count
 
     def notes(self) -> list[str]:
         return [note for graphs in self._graphs.values() for note in graphs.notes]
@@ -88,7 +91,7 @@ class Settings:
             self._check_all_applied()
 
     def update(self, optimizer: Optimizer, plain: Any, closure: Callable[[], Any] | None) -> Any:
-        tail = self._tail_of(optimizer, closure)
+        tail = self._tail_of(optimizer, closure) if self._mode.captures_update else None
         if tail is None:
             return plain(closure=closure) if closure else plain()
         with torch.enable_grad():
@@ -113,8 +116,8 @@ class Settings:
         set_on_loader(loader, **changes)
 
     def _tail_of(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Tail | None:
-        mode = self.spec.capture_mode
-        if not mode.captures_update or self.steps < PLAIN_STEPS:
+        mode = self._mode
+        if self.steps < PLAIN_STEPS:
             return None
         if optimizer not in self._tails:
             self._tails[optimizer] = None
@@ -170,6 +173,8 @@ class _Module:
             return self._first_call(args, kwargs)
         if self._to_capture and self._settings.steps >= PLAIN_STEPS:
             self._begin_capturing()
+        if not (self.captured or self._forwards or self._casts):
+            return self._inner(*args, **kwargs)
         if self.captured is None or is_counting() or packs_saved_tensors():
             return self._run(*args, **kwargs)
         try:

@@ -28,7 +28,7 @@ def samples_per_step(
 
 
 def tokens_per_step(timed: list[list[Event]]) -> float | None:
-    calls = [event for step in timed for event in step if event.trains]
+    calls = [event for step in timed for event in step if event.trains and event.tokens]
     counts = [count for call in calls if (count := tokens_in(call.tokens, guess=False))]
     return sum(counts) / len(timed) if counts else None
 

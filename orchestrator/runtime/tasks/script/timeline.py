@@ -6,12 +6,12 @@ What comes between an update and the next forward pass, such as evaluation and l
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orchestrator.runtime.backend import inductor
@@ -35,8 +35,8 @@ class Event:
     # Of a call: whether backward came to it, whether the module was in eval mode, and its inputs.
     trains: bool = False
     evaluates: bool = False
-    shapes: list[torch.Size] = field(default_factory=list)
-    tokens: dict[str, Any] = field(default_factory=dict)
+    shapes: tuple[torch.Size, ...] = ()
+    tokens: dict[str, Any] | None = None
     # Of a fetch.
     samples: int | None = None
 
@@ -68,16 +68,23 @@ class Timeline(Observer):
             self.modules[module] = None
             self._watch_sequence_first(module, inputs)
         start, output = self.mark(), run()
-        event = Event("call", module, start, self.mark(), evaluates=not module.training)
+        event = Event("call", module, start, self.mark(), False, not module.training)
         self.steps[-1].append(event)
-        if torch.is_grad_enabled():
-            event.shapes = [tensor.shape for tensor in Tree(inputs).tensors]
-            event.tokens = {
-                k: inputs[1][k] for k in ("input_ids", "attention_mask") if k in inputs[1]
-            }
+        if not torch.is_grad_enabled():
+            return output
+        # The usual case first: a model's forward leaves the caches cold, and all here is slow.
+        args, kwargs = inputs
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            event.shapes = (args[0].shape,)
+        else:
+            event.shapes = tuple(tensor.shape for tensor in Tree(inputs).tensors)
+            event.tokens = {k: kwargs[k] for k in ("input_ids", "attention_mask") if k in kwargs}
+        if type(output) is not Tensor:
             nodes = [tensor.grad_fn for tensor in Tree(output).tensors if tensor.grad_fn]
             for node in nodes[:_OUTPUTS_WATCHED]:
                 node.register_prehook(event.reached)
+        elif output.requires_grad and (node := output.grad_fn):
+            node.register_prehook(event.reached)
         return output
 
     def fetch(self, source: Source, run: Callable[[], Any], *, is_batch: bool) -> Any:
