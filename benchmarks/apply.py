@@ -40,9 +40,7 @@ def race(name, winner, rounds):
 def the_others(names, rounds):
     verified = 0
     for name in names:
-        results = trials(
-            COMMANDS[name], "capture=eager,graph", "measure.repeats=1", f"output=runs/{name}"
-        )
+        results = trials(COMMANDS[name], "capture=eager,graph", f"output=runs/{name}")
         rows = {trial.config["capture"]["name"]: trial for trial in results}
         check(f"{name}: measured", rows["eager"].status == "ok", at_least=1)
         verified += bool(rows["graph"].verified)
