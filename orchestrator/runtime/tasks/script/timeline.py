@@ -83,8 +83,8 @@ class Timeline(Observer):
             nodes = [tensor.grad_fn for tensor in Tree(output).tensors if tensor.grad_fn]
             for node in nodes[:_OUTPUTS_WATCHED]:
                 node.register_prehook(event.reached)
-        elif output.requires_grad and (node := output.grad_fn):
-            node.register_prehook(event.reached)
+        elif output.requires_grad and (only := output.grad_fn):
+            only.register_prehook(event.reached)
         return output
 
     def fetch(self, source: Source, run: Callable[[], Any], *, is_batch: bool) -> Any:
