@@ -12,7 +12,7 @@ from orchestrator.runtime.backend.torch_private import running_backward_node
 
 class Losses:
     def __init__(self, on_backward: Callable[[], None]) -> None:
-        self._steps: list[list[Tensor]] = [[]]
+        self._steps: list[list[Tensor | float]] = [[]]
         self._on_backward = on_backward
         self._unscaled: tuple[Any, Any] = None, None
         self.is_on = True
@@ -48,4 +48,5 @@ class Losses:
         (scaled, plain), self._unscaled = self._unscaled, (None, None)
         loss = plain if loss is scaled else loss
         if isinstance(loss, Tensor) and loss.numel() == 1:
-            self._steps[-1].append(loss.detach())
+            # Kept tensors scatter a CPU's heap, which costs a small model 2% of its step.
+            self._steps[-1].append(loss.item() if loss.is_cpu else loss.detach())

@@ -99,6 +99,7 @@ class ScriptRun:
             self._run_script()
 
     def _on_backward(self) -> None:
+        self._timeline.before_backward()
         self._passes += 1
         if self._passes > _MOST_PASSES_WITHOUT_A_STEP:
             passes = f"{_MOST_PASSES_WITHOUT_A_STEP} backward passes"

@@ -59,6 +59,12 @@ class Timeline(Observer):
         # The modules whose input has the shape that a layer with batch_first=False gets.
         self.sequence_first: set[nn.Module] = set()
         self.optimizers: dict[Optimizer, None] = {}
+        self._calls_since_backward: list[Event] = []
+        # The modules that backward has reached when theirs was the only call since the last.
+        self._trained_alone: set[nn.Module] = set()
+        self._candidate: Event | None = None
+        # Such a module's latest call, with its outputs' nodes, while it has no hooks.
+        self._lone_call: tuple[Event, list[Any]] | None = None
 
     def call(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
         if self._clock is None:
@@ -79,13 +85,32 @@ class Timeline(Observer):
         else:
             event.shapes = tuple(tensor.shape for tensor in Tree(inputs).tensors)
             event.tokens = {k: kwargs[k] for k in ("input_ids", "attention_mask") if k in kwargs}
-        if type(output) is not Tensor:
-            nodes = [tensor.grad_fn for tensor in Tree(output).tensors if tensor.grad_fn]
-            for node in nodes[:_OUTPUTS_WATCHED]:
-                node.register_prehook(event.reached)
-        elif output.requires_grad and (only := output.grad_fn):
-            only.register_prehook(event.reached)
+        outputs = [output] if type(output) is Tensor else Tree(output).tensors
+        nodes = [tensor.grad_fn for tensor in outputs if tensor.requires_grad]
+        if nodes:
+            self._watch(event, nodes[:_OUTPUTS_WATCHED])
         return output
+
+    def _watch(self, event: Event, nodes: list[Any]) -> None:
+        """A hook costs a small model 2% of its step, so a lone call before backward gets none."""
+        self._hook_the_lone_call()
+        self._lone_call = event, nodes
+        if self._calls_since_backward or event.subject not in self._trained_alone:
+            self._hook_the_lone_call()
+        self._calls_since_backward.append(event)
+
+    def _hook_the_lone_call(self) -> None:
+        if self._lone_call:
+            (event, nodes), self._lone_call = self._lone_call, None
+            for node in filter(None, nodes):
+                node.register_prehook(event.reached)
+
+    def before_backward(self) -> None:
+        calls, self._calls_since_backward = self._calls_since_backward, []
+        if self._lone_call:
+            self._lone_call[0].trains, self._lone_call = True, None
+        elif len(calls) == 1:
+            self._candidate = calls[0]
 
     def fetch(self, source: Source, run: Callable[[], Any], *, is_batch: bool) -> Any:
         if self._clock is None:
@@ -98,6 +123,9 @@ class Timeline(Observer):
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._update_began = self.mark()
+        self._hook_the_lone_call()
+        if self._candidate and self._candidate.trains:
+            self._trained_alone.add(self._candidate.subject)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self.optimizers[optimizer] = None
