@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from common import check, finish, ratio
-from harness.scripts import COMMANDS, copy_scripts, in_turns, logged, words_of
+from harness.scripts import COMMANDS, copy_scripts, in_turns, words_of
 
 import orchestrator
 from orchestrator.config.python_values import written
@@ -60,26 +61,36 @@ def launch_bound(rounds):
 
 
 def overhead(rounds):
-    """The trial and the untouched script share one core, so that its drift reaches both alike."""
+    """The trial and the untouched script share one core, so that its drift reaches both alike.
+
+    A step's cost is its CPU time, since the scheduler need not share the core out evenly.
+    """
     cores, ratios = os.sched_getaffinity(0), []
     os.sched_setaffinity(0, {min(cores)})
     endless = f"{COMMANDS['plain']} --steps 1000000 --eval-every 1000000"
     command = [sys.executable, "-u", *endless.split()[1:]]
     for number in range(rounds):
         with open("untouched.log", "w") as output:
-            untouched = subprocess.Popen(command, stdout=output, start_new_session=True)
+            env = os.environ | {"OMP_NUM_THREADS": "1"}
+            untouched = subprocess.Popen(command, stdout=output, env=env, start_new_session=True)
         try:
             trials(endless, *BARE, f"output=runs/bare-{number}")
         finally:
             untouched.kill()
         (log,) = Path(f"runs/bare-{number}").rglob("*-rank0.log")
-        ours = logged(log.read_text())[1][SETTLING:]
-        theirs = [t for t in logged(Path("untouched.log").read_text())[1] if ours[0] < t < ours[-1]]
-        mine, plain = ((times[-1] - times[0]) / (len(times) - 1) for times in (ours, theirs))
+        ours = clocks(log)[SETTLING:]
+        theirs = [pair for pair in clocks(Path("untouched.log")) if ours[0] < pair < ours[-1]]
+        mine, plain = ((s[-1][1] - s[0][1]) / (len(s) - 1) for s in (ours, theirs))
         ratios.append(mine / plain)
     os.sched_setaffinity(0, cores)
     print(f"      by round: {', '.join(f'{each:.3f}' for each in ratios)}")
     check("plain: measured / untouched", statistics.median(ratios), at_most=1.02)
+
+
+def clocks(log):
+    """The time and the CPU time at the end of each step."""
+    found = re.findall(r"cpu (\S+) loss \S+ at (\S+)\n", log.read_text())
+    return [(float(time), float(cpu)) for cpu, time in found]
 
 
 if __name__ == "__main__":

@@ -61,7 +61,9 @@ for step in range(start + 1, args.steps + 1):
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     schedule.step()
-    print(f"step {step} loss {total:.7f} at {time.perf_counter():.6f}")
+    print(
+        f"step {step} cpu {time.process_time():.6f} loss {total:.7f} at {time.perf_counter():.6f}"
+    )
     if step % args.eval_every == 0:
         model.eval()
         with torch.no_grad():
