@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from orchestrator.runtime.backend.device import is_accelerator
+from orchestrator.runtime.backend.torch_private import real_tensors
 
 
 def derive(*parts: int | str) -> int:
@@ -33,6 +34,11 @@ def libraries_have_drawn(seed: int) -> bool:
     """Since `seed_libraries(seed)`."""
     fresh = random.Random(seed), numpy.random.RandomState(seed % 2**32)
     return [state_of(random), state_of(numpy.random)] != list(map(state_of, fresh))
+
+
+def libraries_state() -> bytes:
+    """In a form that can be compared."""
+    return pickle.dumps(library_states())
 
 
 def library_states() -> tuple[Any, Any]:
@@ -96,6 +102,19 @@ def preserved(device: torch.device, *, host_too: bool = False) -> Iterator[None]
             generator.set_state(state)
         if host:
             set_library_states(host)
+
+
+@contextmanager
+def branched(device: torch.device, name: str) -> Iterator[None]:
+    """A stream of its own, which follows from torch's generators and leaves them as they are."""
+    with preserved(device):
+        with real_tensors():
+            seed = derive(
+                name, hashlib.blake2b(b"".join(map(state_of, generators(device)))).hexdigest()
+            )
+        for generator in generators(device):
+            generator.manual_seed(seed)
+        yield
 
 
 def has_drawn(generator: torch.Generator) -> bool:

@@ -33,7 +33,8 @@ GROUPED_MM = torch.ops.aten._grouped_mm.default
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_MODULE_HOOKS)
-NORMS = (torch.nn.modules.batchnorm._NormBase, torch.nn.LayerNorm, torch.nn.GroupNorm)
+BATCH_NORMS = torch.nn.modules.batchnorm._NormBase
+NORMS = (BATCH_NORMS, torch.nn.LayerNorm, torch.nn.GroupNorm)
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 # How a key ends that is what `get_extra_state` returned.
 EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
@@ -210,15 +211,17 @@ def join_fake_group(rank: int, world_size: int) -> None:
     )
 
 
+def group_named(name: str) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
+
+
 def group_size(arguments: dict[str, Any]) -> int:
     """Of a collective operator's process group."""
     c10d = torch.distributed.distributed_c10d
     group = arguments["process_group" if "process_group" in arguments else "group_name"]
     if isinstance(group, torch.ScriptObject):
         group = c10d.ProcessGroup.unbox(group)
-    return (
-        c10d._resolve_process_group(cast(Any, group)) if isinstance(group, str) else group
-    ).size()
+    return (group_named(group) if isinstance(group, str) else group).size()
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -246,15 +249,29 @@ def run_exit_handlers() -> None:
     gc.collect()
 
 
+def hide_from_transformers(model: torch.nn.Module) -> None:
+    """It runs the layers that it should skip if it finds FSDP's mark, to keep ranks in step."""
+    for module in model.modules():
+        if not isinstance(module, torch.distributed.fsdp.FSDPModule):
+            vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def slots_of(model: torch.nn.Module) -> list[tuple[str, dict[str, Any], str]]:
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What a view is a view of."""
+    return tensor._base
+
+
+def slots_of(
+    model: torch.nn.Module, *, recurse: bool = True
+) -> list[tuple[str, dict[str, Any], str]]:
     """Each parameter's and buffer's path, with the dict and the key that hold it."""
     return [
         (f"{path}.{key}" if path else key, table, key)
-        for path, module in model.named_modules()
+        for path, module in (model.named_modules() if recurse else [("", model)])
         for table in (module._parameters, module._buffers)
         for key, tensor in table.items()
         if tensor is not None
