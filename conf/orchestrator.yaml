@@ -13,7 +13,8 @@ parallel:
   tensor: 1
   pipeline: 1
   context: 1 # ranks that split the sequence
-  rules: null # null takes the workload's own
+  expert: 1 # ranks that share out a mixture's experts
+  rules: null # null takes the workload's own, or infers them
   sequence: false # with tensor: split the sequence between the layers too
   vocab: false # with tensor: split the output layer and the cross-entropy
   schedule: 1f1b # with pipeline; or gpipe

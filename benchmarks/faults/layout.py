@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from orchestrator import Workload
+from orchestrator.runtime.capture import buckets
 from orchestrator.runtime.capture.update.eager import EagerUpdate
 from orchestrator.runtime.capture.update.static import StaticUpdate
-from orchestrator.runtime.parallel import buckets, collectives, tensor
+from orchestrator.runtime.parallel import collectives, tensor
 from orchestrator.runtime.parallel.shards import ShardedWeights
 
 from .registry import (

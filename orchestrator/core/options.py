@@ -58,7 +58,11 @@ CAPTURES = Table(
         "harvest", f"{_MODES}.harvest:HarvestedStep", captures_update=True, takes_sharding=True
     ),
     GRAPH := CaptureMode(
-        "graph", f"{_MODES}.graph:graph_step", captures_update=True, replays_whole_step=True
+        "graph",
+        f"{_MODES}.graph:graph_step",
+        captures_update=True,
+        replays_whole_step=True,
+        takes_sharding=True,
     ),
     FUSED := CaptureMode(
         "fused",
@@ -66,6 +70,7 @@ CAPTURES = Table(
         compiles=True,
         captures_update=True,
         replays_whole_step=True,
+        takes_sharding=True,
     ),
     # It costs a third compilation, and helps only where `fused` is refused.
     CaptureMode(
@@ -178,15 +183,19 @@ class MeshAxis:
     averages_gradients: bool = False
     # Its ranks hold different parts of one activation.
     splits_activations: bool = False
+    # Other keys of `parallel` that its ranks serve.
+    also: tuple[str, ...] = ()
+    # Whether a step that is replayed whole can be split along it.
+    is_replayable: bool = True
 
 
 # Outermost first, so that tensor-parallel ranks are neighbours and share a node.
 MESH_AXES = Table(
     "mesh axis",
-    MeshAxis("pipeline"),
+    MeshAxis("pipeline", is_replayable=False),
     MeshAxis("data", splits_replica=False, averages_gradients=True),
-    MeshAxis("context", averages_gradients=True, splits_activations=True),
-    MeshAxis("tensor", splits_activations=True),
+    MeshAxis("context", averages_gradients=True, splits_activations=True, is_replayable=False),
+    MeshAxis("tensor", splits_activations=True, also=("expert",)),
 )
 REPLICA_AXES = [axis.name for axis in MESH_AXES.values() if axis.splits_replica]
 ACTIVATION_AXES = [axis.name for axis in MESH_AXES.values() if axis.splits_activations]

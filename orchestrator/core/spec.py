@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.core.options import (
     ACTIVATION_AXES,
     AUTO,
+    BF16,
     CAPTURES,
     COMPILE_MODES,
     DDP,
@@ -89,11 +90,16 @@ class ParallelOptions:
     sequence: bool = setting(False)
     vocab: bool = setting(False)
     find_unused: bool = setting(False)
+    expert: int = setting(1, kind=int, at_least=1)
+    reshard: bool = setting(True, kind=bool)
+    gather: str = setting(AUTO, choices=(AUTO, FP32.name))
+    reduce: str = setting(FP32.name, choices=(FP32.name, BF16.name))
 
     @property
     def wire(self) -> Precision | None:
         """The precision in which gradients travel, if they are compressed."""
-        return None if self.compress == "none" else PRECISIONS[self.compress]
+        name = self.reduce if self.compress == "none" else self.compress
+        return None if name == FP32.name else PRECISIONS[name]
 
 
 @dataclass
@@ -224,7 +230,7 @@ class Spec:
     def degree(self, axis: str) -> int:
         if not MESH_AXES[axis].splits_replica:
             return self.replicas
-        return self.parallel.get(axis, 1)
+        return max(self.parallel.get(key, 1) for key in (axis, *MESH_AXES[axis].also))
 
     @property
     def data_parallel_size(self) -> int:
@@ -305,27 +311,38 @@ class Spec:
         return None
 
     def _illegal_layout(self) -> str | None:
+        options, ranks = self.parallel_options, self.data_parallel_size
         degrees = {axis: self.degree(axis) for axis in reversed(REPLICA_AXES)}
-        split = " x ".join(f"parallel.{axis}={n}" for axis, n in degrees.items() if n > 1)
+        if options.tensor not in (1, options.expert) and options.expert > 1:
+            return (
+                f"parallel.expert={options.expert} uses the tensor-parallel ranks, so "
+                f"parallel.tensor is 1 or {options.expert}, not {options.tensor}"
+            )
+        keys = {axis: f"parallel.{axis}={n}" for axis, n in degrees.items() if n > 1}
+        keys |= {"tensor": f"parallel.expert={options.expert}"} if options.expert > 1 else {}
+        split = " x ".join(keys.values())
         layout = split or f"parallel={self.sharding.name}"
         if self.world_size % self.ranks_per_replica:
             return f"{split} does not divide world_size={self.world_size}"
         if self.nodes and (per_node := self.world_size // self.nodes) % degrees["tensor"]:
             return (
-                f"parallel.tensor={degrees['tensor']} must stay within a node, and "
+                f"{keys['tensor']} must stay within a node, and "
                 f"nodes={self.nodes} leaves {per_node} ranks on each"
             )
-        options, ranks = self.parallel_options, self.data_parallel_size
         if ranks % (options.shard or 1):
             return f"parallel.shard={options.shard} does not divide the {ranks} data-parallel ranks"
+        if self.master_weights and options.gather != AUTO:
+            return f"master_weights=true cannot take parallel.gather={options.gather}"
+        mode = self.capture_mode
         if options.wire and not self.sharded:
-            layout = f"parallel.compress={options.compress}"
+            layout, takes = f"parallel.compress={options.compress}", not mode.replays_whole_step
         elif not self.sharded:
             return None
-        if not self.capture_mode.takes_sharding:
-            return f"capture={self.capture_mode.name} cannot take {layout}; use compile or harvest"
-        if self.sharded and self.master_weights:
-            return f"master_weights=true cannot take {layout}"
+        else:
+            eager_only = options.expert > 1 or not all(MESH_AXES[a].is_replayable for a in keys)
+            takes = not (mode.replays_whole_step and eager_only)
+        if not (mode.takes_sharding and takes):
+            return f"capture={mode.name} cannot take {layout}; use compile or harvest"
         return None
 
 

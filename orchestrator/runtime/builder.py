@@ -55,17 +55,21 @@ def build(
     compiles_first = spec.splits_activations
     for block in layout.blocks:
         layout.materialize(block)
+        if layout.fsdp:
+            layout.fsdp.before_checkpointing(block)
         if block in compiled and compiles_first:
             compile_in_place(block, mode)
         if spec.checkpointing and spec.mode == "train":
             recompute(block)
         if block in compiled and not compiles_first:
             compile_in_place(block, mode)
-        layout.apply_fsdp(block)
+        if layout.fsdp:
+            layout.fsdp.after_compiling(block)
     if model in compiled and model not in layout.blocks:
         compile_in_place(model, mode)
     layout.finish()
 
+    use_ddp &= not spec.capture_mode.replays_whole_step
     shards = ShardedWeights(layout, use_ddp=use_ddp) if spec.sharded else None
     optimization = Optimization(spec, layout.workload, shards.stand_ins if shards else None)
     layout.notes += optimization.notes
@@ -75,7 +79,7 @@ def build(
         optimizer=optimization.optimizer,
         precision=spec.number_format,
         clip_grad_norm=spec.clip_grad_norm,
-        master_weights=spec.master_weights,
+        master_weights=spec.master_weights and shards is None,
         group=_ddp_group(spec, shards),
         capture=spec.capture_options,
         parallel=spec.parallel_options,
@@ -88,7 +92,7 @@ def build(
 def _modules_to_compile(spec: Spec, layout: Layout) -> list[torch.nn.Module]:
     """None where the step can compile the model together with its loss."""
     by_blocks = spec.capture_options.blocks
-    if not (spec.compiles and (by_blocks or spec.sharded)):
+    if spec.capture_mode.replays_whole_step or not (spec.compiles and (by_blocks or spec.sharded)):
         return []
     # ZeRO alone leaves the forward untouched, so it can be compiled whole.
     untouched = spec.ranks_per_replica == 1 and not spec.sharding.shards_parameters

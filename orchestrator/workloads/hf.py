@@ -20,11 +20,6 @@ _TASKS = {
         "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
     ),
 }
-_STYLES = {
-    "colwise": ("*", ["tensor"]),
-    "rowwise": ("weight", [None, "tensor"]),
-    "embedding_rowwise": ("weight", ["tensor"]),
-}
 _PREDICTED_SHARE = 0.15
 _IGNORED_LABEL = -100
 _USUAL_IMAGE_SIZE = 224
@@ -60,22 +55,10 @@ def build(
         _token_batches(settings, chosen, seq_len),
         loss,
         tokens_per_sample=seq_len,
-        rules=_rules(settings),
         heads=getattr(
             settings, "num_key_value_heads", getattr(settings, "num_attention_heads", None)
         ),
     )
-
-
-def _rules(settings: Any) -> list[dict[str, Any]] | None:
-    """The model's own tensor-parallel plan, if it splits only by outputs and by inputs."""
-    plan = getattr(settings, "base_model_tp_plan", None) or {}
-    if not set(plan.values()) <= _STYLES.keys():
-        return None
-    return [
-        {"match": f"*{path}.{_STYLES[style][0]}", "spec": _STYLES[style][1]}
-        for path, style in plan.items()
-    ]
 
 
 def _import_transformers() -> Any:

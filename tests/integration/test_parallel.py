@@ -99,8 +99,8 @@ INVALID = {
     "stages": (case(3, pipeline=3), "parallel.pipeline=3, but the model has 2 blocks"),
     "shard": (case(4, "fsdp", shard=3), "parallel.shard=3 does not divide the 4"),
     "graph": (
-        case(2, "fsdp", more={"capture": "graph"}),
-        "capture=graph cannot take parallel=fsdp",
+        case(2, pipeline=2, more={"capture": "graph"}),
+        "capture=graph cannot take parallel.pipeline=2",
     ),
     "no_attention": (case(2, on="residual", context=2), "parallel.context=2"),
 }

@@ -45,6 +45,14 @@ CORRECTIONS = (
         lambda spec, _: spec.kind == "command" and bool(spec.workload.get("pattern")),
         "it is from a version that passed over steps with a number such as 1,280",
     ),
+    Correction(
+        lambda spec, _: spec.sharding.shards_parameters and spec.number_format.is_low,
+        "it is from a version whose FSDP gathered fp32 weights in every precision",
+    ),
+    Correction(
+        lambda spec, trial: spec.sharded and (trial.status != "ok" or spec.degree("pipeline") > 1),
+        "it is from a version that laid out fewer models, and divided a pipeline by count",
+    ),
 )
 
 

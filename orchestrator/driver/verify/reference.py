@@ -48,6 +48,7 @@ def in_fp32(spec: Spec) -> Spec | None:
     """A coarser trial's layout and capture in fp32, less any compiling, if that is no reference."""
     plain = spec.captured_as(EAGER) if spec.compiles else spec
     parallel = spec.parallel | ({"compress": "none"} if spec.parallel_options.wire else {})
+    parallel |= {"reduce": FP32.name} if "reduce" in parallel else {}
     exact = replace(plain, precision=FP32.name, master_weights=False, parallel=parallel)
     is_coarser = spec.number_format is not FP32 or spec.parallel_options.wire
     return exact if is_coarser and not is_reference(exact) else None

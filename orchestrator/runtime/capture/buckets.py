@@ -14,24 +14,28 @@ _MIB = 2**20
 _BUCKET_MB = 25
 
 
+def size_of(options: ParallelOptions) -> float:
+    return (options.bucket_mb or _BUCKET_MB) * _MIB
+
+
 def all_reduce(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-    for bucket in _buckets(tensors, _BUCKET_MB * _MIB):
-        dist.all_reduce(flat := _flatten(bucket), group=group)
+    for bucket in in_buckets(tensors, _BUCKET_MB * _MIB):
+        dist.all_reduce(flat := flatten(bucket), group=group)
         _unflatten(flat, bucket)
 
 
 def average(tensors: Sequence[Tensor], group: dist.ProcessGroup, options: ParallelOptions) -> None:
     """In the buckets and the precision that DDP would use."""
     wire = dtype_of(options.wire) if options.wire else None
-    for bucket in _buckets(tensors, (options.bucket_mb or _BUCKET_MB) * _MIB):
-        flat = _flatten(bucket).div_(group.size()).to(wire)
+    for bucket in in_buckets(tensors, size_of(options)):
+        flat = flatten(bucket).div_(group.size()).to(wire)
         dist.all_reduce(flat, group=group)
         _unflatten(flat, bucket)
 
 
 def broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) -> None:
-    for bucket in _buckets(tensors, 256 * _MIB):
-        flat = _flatten(bucket)
+    for bucket in in_buckets(tensors, 256 * _MIB):
+        flat = flatten(bucket)
         dist.broadcast(flat, group=group, group_src=source)
         if group.rank() != source:
             _unflatten(flat, bucket)
@@ -48,7 +52,7 @@ def partition(tensors: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
     return parts
 
 
-def _buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
+def in_buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         bucket, size = [], 0
         for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
@@ -60,7 +64,7 @@ def _buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
             yield bucket
 
 
-def _flatten(tensors: list[Tensor]) -> Tensor:
+def flatten(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 

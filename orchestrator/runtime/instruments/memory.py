@@ -20,7 +20,9 @@ def measure_memory(trainer: Trainer) -> dict[str, int | None]:
 
 def split(recipe: Recipe, peak: int) -> dict[str, int]:
     optimizers = [recipe.optimizer] if recipe.optimizer else []
-    return parts_of(recipe.model, optimizers, peak, [*recipe.masters.values()], recipe.trained())
+    return parts_of(
+        recipe.model, optimizers, peak, [*recipe.all_masters.values()], recipe.trained()
+    )
 
 
 def parts_of(

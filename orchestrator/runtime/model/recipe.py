@@ -36,12 +36,26 @@ class Shards(Protocol):
 
     # The optimizer's weights, which have to stay where they are, and how many ranks update each.
     copies: dict[Tensor, int]
+    # The fp32 copies that the optimizer holds in place of low-precision parameters.
+    masters: dict[Tensor, Tensor]
+    data_parallel: dist.ProcessGroup | None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The model's own that are trained, on any rank."""
+
+    @property
+    def averaged_over(self) -> dist.ProcessGroup | None:
+        """The ranks that hold all of those alike."""
 
     @property
     def pipeline(self) -> PipelineSchedule | None: ...
 
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, averaged: bool = False) -> None:
         """The sums that backward left undone."""
+
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """Of the optimizer's weights, from those of the model."""
 
     def broadcast_weights(self) -> None:
         """After the update, where other ranks need its results."""
@@ -80,6 +94,10 @@ class Recipe:
     @property
     def replicas(self) -> int:
         return self.group.size() if self.group else 1
+
+    @property
+    def all_masters(self) -> dict[Tensor, Tensor]:
+        return self.shards.masters if self.shards else self.masters
 
     def forward(
         self,
@@ -132,13 +150,10 @@ class Recipe:
             parameter.copy_(master)
 
     def _lower_the_model(self) -> None:
-        # Normalisation kernels want their affine weights in the type of their statistics.
-        kept = {p for m in self.model.modules() if isinstance(m, NORMS) for p in m.parameters()}
-        for parameter in self.model.parameters():
-            if parameter.is_floating_point() and parameter not in kept:
-                if self.optimizer and parameter.requires_grad:
-                    self.masters[parameter] = _master_of(parameter)
-                parameter.data = parameter.data.to(self._dtype)
+        for parameter in lowerable(self.model):
+            if self.optimizer and parameter.requires_grad:
+                self.masters[parameter] = _master_of(parameter)
+            parameter.data = parameter.data.to(self._dtype)
         self.add_masters()
 
     def add_masters(self) -> None:
@@ -149,6 +164,12 @@ class Recipe:
                     if weight not in self.masters:
                         self.masters[weight] = _master_of(weight)
                     group["params"][index] = self.masters[weight]
+
+
+def lowerable(model: nn.Module) -> list[Tensor]:
+    """Normalisation kernels want their affine weights in the type of their statistics."""
+    kept = {p for m in model.modules() if isinstance(m, NORMS) for p in m.parameters()}
+    return [p for p in model.parameters() if p.is_floating_point() and p not in kept]
 
 
 def _master_of(parameter: Tensor) -> Tensor:

@@ -33,13 +33,15 @@ class Checkpoint:
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
+        precise = trainer.shards.precise_weights() if trainer.shards else trainer.recipe.masters
         if self._stages:
-            self._stages.synchronize()
+            self._stages.synchronize(precise)
         state: dict[str, Any] = {"model": {}, "steps": trainer.steps_taken}
         for key, value in trainer.model.state_dict(keep_vars=True).items():
             name = self._layout.original_name(key)
             if isinstance(value, Tensor):
-                value = self._shared(self._precise(value), self._layout.region(name, value))
+                own = local(precise.get(value, value)).detach()
+                value = self._shared(own, self._layout.region(name, value))
             state["model"][name] = value
         if trainer.optimizer is not None:
             state["optimizer"] = self._optimizer_state(trainer.optimizer)
@@ -67,9 +69,6 @@ class Checkpoint:
         if trainer.schedule is not None and "schedule" in state:
             trainer.schedule.load_state_dict(state["schedule"])
         trainer.steps_taken = state.get("steps", trainer.steps_taken)
-
-    def _precise(self, tensor: Tensor) -> Tensor:
-        return local(self._trainer.recipe.masters.get(tensor, tensor)).detach()
 
     def _shared(self, own: Tensor, region: Region) -> Tensor:
         if not region.is_split:
@@ -104,7 +103,9 @@ class Checkpoint:
             own[key] = given[name]
             if isinstance(tensor, Tensor) and not key.endswith(EXTRA_STATE):
                 own[key] = self._own_part(name, given[name], self._layout.region(name, tensor))
-        for name in given.keys() - names if not self._layout.pipeline else ():
+        for name in (
+            () if self._layout.pipeline else given.keys() - names - self._layout.unshared_names
+        ):
             raise ConfigError(f"the state has '{name}', which the model lacks")
         return own
 
@@ -117,8 +118,11 @@ class Checkpoint:
             if key.endswith(EXTRA_STATE):
                 module = model.get_submodule(key.rpartition(".")[0])
                 module.set_extra_state(own[key])
-            elif self._trainer.shards or tensor in recipe.masters:
-                self._precise(tensor).copy_(own[key])
+                continue
+            if self._trainer.shards:
+                local(tensor).detach().copy_(own[key])
+            if tensor in recipe.all_masters:
+                recipe.all_masters[tensor].copy_(own[key])
         if self._stages:
             self._stages.forget_changes()
 

@@ -24,16 +24,19 @@ class StageCopies:
     def forget_changes(self) -> None:
         self._checksums = self._untrained_checksums()
 
-    def synchronize(self) -> None:
+    def synchronize(self, masters: dict[Tensor, Tensor]) -> None:
         """From the first stage that has changed each: later ones only run it for its shapes."""
         reached, now = self._shards.reached & self._on_all_stages, self._untrained_checksums()
         moved = {name for name, checksum in now.items() if checksum != self._checksums.get(name)}
         by_stage, tensors = self._from_all_stages(reached | moved), self._tensors()
+        named = self._layout.model.named_parameters()
+        precise = {self._layout.original_name(n): masters[p] for n, p in named if p in masters}
         for name in sorted(set.union(*by_stage)):
             source = next(stage for stage, changed in enumerate(by_stage) if name in changed)
-            copy = tensors[name].contiguous()
+            copy = precise.get(name, tensors[name]).contiguous()
             dist.broadcast(copy, group=self._group, group_src=source)
             tensors[name].copy_(copy)
+            precise.get(name, copy).copy_(copy)
             if name not in reached:
                 self.trained_elsewhere.add(name)
         self.trained_elsewhere -= reached

@@ -7,12 +7,14 @@ use names both directions.
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import (
     COLLECTIVES,
+    group_named,
 )
 
 
@@ -43,10 +45,18 @@ def all_gather(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
 
 
 def reduce_scatter(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:
-    stacked = torch.cat(parts(x, axis, dim)).contiguous()
+    stacked = (
+        x if dim == 0 and not len(x) % axis.size else torch.cat(parts(x, axis, dim))
+    ).contiguous()
     return COLLECTIVES.wait_tensor(
         COLLECTIVES.reduce_scatter_tensor(stacked, "sum", axis.size, axis.group)
     )
+
+
+def gather_objects(value: Any, axis: AxisGroup) -> list[Any]:
+    by_rank = [None] * axis.size
+    dist.all_gather_object(by_rank, value, group=group_named(axis.group))
+    return by_rank
 
 
 def split(x: Tensor, axis: AxisGroup, dim: int) -> Tensor:

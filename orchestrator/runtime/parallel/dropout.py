@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orchestrator.runtime.backend import seeds
-from orchestrator.runtime.backend.torch_private import has_values, local
+from orchestrator.runtime.backend.torch_private import has_values, local, real_tensors
+from orchestrator.runtime.capture.recording.hazards import Hazard, current_location
 from orchestrator.runtime.parallel.interception import intercept
 
 ATTENTION = "scaled_dot_product_attention"
@@ -67,8 +68,13 @@ def _drop(plain: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
         return plain(input, *args, **kwargs)
     _running[0] = None  # torch's function calls itself by its name under a mode
     try:
-        if not (places := masks.places_where_split(local(input).detach())):
+        with real_tensors():  # out of a recording's sight
+            places = masks.places_where_split(local(input).detach())
+        if not places:
             return plain(input, *args, **kwargs)
+        if masks.replayed:
+            cause = "a dropout of split activations needs a seed for each rank in every step"
+            raise Hazard(cause, current_location())
         # Drawn from the shared stream, which checkpointing winds back.
         seed = seeds.derive(int(torch.randint(2**62, (), device="cpu")), *places)
         with seeds.preserved(input.device):
@@ -79,10 +85,20 @@ def _drop(plain: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
         _running[0] = masks
 
 
+@contextmanager
+def on_this_rank_alone() -> Iterator[None]:
+    """For code that the other ranks do not run, and that has its own seed."""
+    masks, _running[0] = _running[0], None
+    try:
+        yield
+    finally:
+        _running[0] = masks
+
+
 class SplitMasks:
-    def __init__(self, groups: list[dist.ProcessGroup]) -> None:
+    def __init__(self, groups: list[dist.ProcessGroup], *, replayed: bool) -> None:
         """`groups` are those of the axes that split activations."""
-        self._groups = groups
+        self._groups, self.replayed = groups, replayed
         self._known: dict[Hashable, list[int]] = {}
 
     @contextmanager

@@ -3,32 +3,38 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.options import ACTIVATION_AXES
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
-from orchestrator.runtime.backend import inductor, seeds
-from orchestrator.runtime.backend.torch_private import local, move_own_tensors, tensors_in
+from orchestrator.runtime.backend import inductor
+from orchestrator.runtime.backend.torch_private import BATCH_NORMS, local, move_own_tensors
+from orchestrator.runtime.capture.recording import peers
 from orchestrator.runtime.capture.step import mean
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.blocks import find_blocks, members
 from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.model.materialize import Materializer
-from orchestrator.runtime.parallel.collectives import AxisGroup
+from orchestrator.runtime.model.precision import computing_in
+from orchestrator.runtime.parallel.collectives import AxisGroup, all_reduce
 from orchestrator.runtime.parallel.context import SplitAttention, intercept_attention
+from orchestrator.runtime.parallel.cuts import Cut, choose_cuts
 from orchestrator.runtime.parallel.dropout import SplitMasks, intercept_dropout
-from orchestrator.runtime.parallel.mesh import ParallelDims, unsharded
+from orchestrator.runtime.parallel.fsdp import Fsdp
+from orchestrator.runtime.parallel.mesh import ParallelDims
 from orchestrator.runtime.parallel.pipeline import Pipeline, StageChannel
-from orchestrator.runtime.parallel.rules import split_dims
+from orchestrator.runtime.parallel.splitting import Splitting
 from orchestrator.runtime.parallel.stage import Stage
+from orchestrator.runtime.parallel.survey.flow import Flow
+from orchestrator.runtime.parallel.survey.run import survey
 from orchestrator.runtime.parallel.tensor import TensorParallel
 from orchestrator.runtime.parallel.vocabulary import intercept_cross_entropy
 
@@ -81,9 +87,14 @@ class Layout:
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self.trained_names = [name for name, p in model.named_parameters() if p.requires_grad]
         self.notes = assembly.settle_training_mode(model) if spec.mode == "train" else []
-        # Replicated over "tensor", but seeing only part of the sequence or the batch.
+        # Replicated over "tensor", but seeing only part of the features, sequence or batch.
         self.partial_names: set[str] = set()
+        # The experts that only one rank of "tensor" holds.
+        self.unshared_names: set[str] = set()
+        # Whether the data-parallel ranks may get gradients for different parameters.
+        self.routes = False
         self.tensor: TensorParallel | None = None
+        self.fsdp: Fsdp | None = None
         self.attention: SplitAttention | None = None
         self.pipeline: Pipeline | None = None
         self._masks: SplitMasks | None = None
@@ -92,27 +103,23 @@ class Layout:
         self._forward = assembly.forward_of(workload, spec)
         self.returns_loss = self._forward is workload.loss
         self.loss = self._whole_result if spec.sharded else self._forward
-        # The output layer, if its logits stay split.
-        self._head: str | None = None
+        self._flows: dict[tuple[nn.Module, ...], Flow] = {}
         # This stage's.
         self.blocks = self._blocks()
+        # What has to be known of the whole model is found out before any of it is split.
+        self._cuts = self.cuts(count) if (count := spec.degree("pipeline")) > 1 else None
+        if spec.sharding.shards_parameters:
+            flow = self._flow(self.blocks)
+            self.fsdp = Fsdp(spec, dims, model, self.blocks, flow, self.original_name)
+            self.notes += self.fsdp.notes
 
     def apply_tensor_parallel(self) -> None:
-        self.tensor = tensor = self._tensor_parallel()
-        if tensor is None:
-            return
-        own_rules, has_values = self._options.rules, not self._materializer.needed
-        if hasattr(self.model, "split_over") and not own_rules:
-            self.partial_names = tensor.let_the_model_split()
-        if has_values:
-            tensor.slice(list(self.model.modules()))
-        for pattern in tensor.pair_up(self._trial_gradients if own_rules and has_values else None):
-            self.notes.append(
-                f"outputs are gathered before {pattern}: the code in between does not work "
-                "on a slice of the features"
-            )
-        if self._head is not None:
-            tensor.keep_logits_split(self._head)
+        splitting = Splitting(self.spec, self.workload, self.dims, self.device)
+        flow = partial(self._flow, self.blocks)
+        splitting.apply(flow, self.loss, has_values=not self._materializer.needed)
+        self.tensor, self.partial_names = splitting.tensor, splitting.partial_names
+        self.unshared_names = splitting.experts.unshared if splitting.experts else set()
+        self.notes += splitting.notes
 
     def apply_context_parallel(self) -> None:
         if self.spec.degree("context") > 1:
@@ -120,24 +127,38 @@ class Layout:
             self.attention.split_between(self.blocks)
 
     def apply_sequence_parallel(self) -> None:
-        if self.tensor and self._options.sequence:
+        if self.tensor and self._options.sequence and self._options.tensor > 1:
             self.partial_names |= self.tensor.split_sequence(self.blocks)
 
-    def pipeline_units(self) -> list[nn.Module]:
+    def cuts(self, stages: int) -> tuple[Flow, list[Cut]]:
         named = self.workload.stages or self.workload.blocks
-        return find_blocks(self.model, named, "parallel.pipeline")
+        blocks = find_blocks(self.model, named, "parallel.pipeline")
+        inside = {module for block in blocks for module in block.modules()}
+        # A later stage would feed them placeholders, and spoil its copy of their statistics.
+        norms = [m for m in self.model.modules() if isinstance(m, BATCH_NORMS) and m not in inside]
+        flow = self._flow([*blocks, *norms])
+        if flow.conditional:  # they stay with the code around them
+            steady = [unit for unit in (*blocks, *norms) if unit not in flow.conditional]
+            if len(steady) < stages:
+                raise InvalidTrial(
+                    f"parallel.pipeline={stages} cannot divide blocks that the weights or a random "
+                    "draw may skip"
+                )
+            flow = self._flow(steady)
+        return flow, choose_cuts(flow, set(blocks), stages)
 
     def apply_pipeline(self, channel: Callable[[Any], StageChannel]) -> None:
-        if (count := self.spec.degree("pipeline")) == 1:
+        if self._cuts is None:
             return
-        stage = Stage(self.model, self.pipeline_units(), self.dims.position["pipeline"], count)
+        stage = Stage(*self._cuts, self.dims.position["pipeline"], self.device)
         group = self.dims.whole.get_group("pipeline")
         self.pipeline = Pipeline(stage, channel(group), self._options.schedule)
-        kept = {module for unit in stage.own for module in unit.modules()}
-        self.blocks = [block for block in self.blocks if block in kept]
+        gone = {module for unit in stage.foreign for module in unit.modules()}
+        self.blocks = [block for block in self.blocks if block not in gone]
 
     def materialize_outside_blocks(self) -> None:
         """And inside them too, if the model stays whole."""
+        self._flows, self._cuts = {}, None  # they hold the whole weights
         if not self.spec.sharded:
             self._materializer.fill(self.model.modules())
             self.model.to(self.device)
@@ -149,21 +170,24 @@ class Layout:
         if self.spec.sharded:
             self._place(list(block.modules()))
 
-    def apply_fsdp(self, module: nn.Module) -> None:
-        if self.spec.sharding.shards_parameters:
-            scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
-            fully_shard(module, mesh=self.dims.for_fsdp, ignored_params=scalars)
-
     def finish(self) -> None:
         spec = self.spec
         if spec.sharded or spec.checkpointing or spec.master_weights or spec.capture_options.blocks:
             _LAID_OUT.add(self.model)
         if axes := [axis for axis in ACTIVATION_AXES if spec.degree(axis) > 1]:
-            self._masks = SplitMasks([self.dims.whole.get_group(axis) for axis in axes])
+            groups = [self.dims.whole.get_group(axis) for axis in axes]
+            self._masks = SplitMasks(groups, replayed=spec.capture_mode.replays_whole_step)
+        if spec.capture_mode.replays_whole_step and self.tensor:
+            peers.IN_STEP.add(self.tensor.axis.group)
+        if spec.capture_mode.replays_whole_step and self.fsdp:
+            peers.APART.add(self.dims.shard_axis.group)
+            # NCCL cannot set a group up inside a capture.
+            all_reduce(torch.zeros(1, device=self.device), self.dims.shard_axis, 0)
         if self.pipeline:  # a stage leaves the root's forward half way, so FSDP cannot take it
             self.pipeline.stage.listen()
-        else:
-            self.apply_fsdp(self.model)
+        elif self.fsdp:
+            self.fsdp.before_checkpointing(self.model)
+            self.fsdp.after_compiling(self.model)
 
     def run(self, step: Callable[..., Any], batches: Sequence[Any]) -> Any:
         """The step's mean loss, on every rank of the replica; or else its outputs."""
@@ -187,15 +211,18 @@ class Layout:
     def region(self, name: str, tensor: Tensor) -> Region:
         """Of one of the model's parameters or buffers, by its original name."""
         shape, offsets = list(tensor.shape), [0] * tensor.dim()
+        is_shard = self.fsdp is not None and name in self.fsdp.rows
+        ranks, before = 1, 0
+        if self.fsdp and (is_shard or isinstance(tensor, DTensor)):
+            shape[0] = rows = self.fsdp.rows.get(name, shape[0])
+            ranks = self.dims.shard_axis.size
+            before = min(self.dims.shard_axis.position * -(-rows // ranks), rows)
         dim = self.tensor.split_dims.get(name) if self.tensor else None
         if dim is not None:
             offsets[dim] = self.dims.position["tensor"] * shape[dim]
             shape[dim] *= self.dims.sizes["tensor"]
-        ranks = 1
-        if isinstance(tensor, DTensor):
-            group = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1)
-            ranks = group.size()
-            offsets[0] += min(group.rank() * -(-len(tensor) // ranks), len(tensor))
+        if before:
+            offsets[0] += before
         own = zip(offsets, local(tensor).shape, strict=True)
         return Region(torch.Size(shape), tuple(slice(at, at + n) for at, n in own), dim, ranks)
 
@@ -208,51 +235,28 @@ class Layout:
         needs = {
             "checkpointing=true": spec.checkpointing and spec.mode == "train",
             "capture.blocks=true": spec.capture_options.blocks,
-            "parallel.sequence=true": self._options.sequence and spec.degree("tensor") > 1,
+            "parallel.sequence=true": self._options.sequence and self._options.tensor > 1,
             "parallel.context": spec.degree("context") > 1,
         }
         for key in (key for key, needed in needs.items() if needed):
             return find_blocks(self.model, self.workload.blocks, key)
         return list(self.workload.blocks or members(self.model))
 
-    def _tensor_parallel(self) -> TensorParallel | None:
-        spec, model = self.spec, self.model
-        degree, heads = spec.degree("tensor"), self.workload.heads
-        own_rules = self._options.rules
-        sharing_heads = spec.degree("context") * (1 if own_rules else degree)
-        if heads and heads % sharing_heads:
-            raise InvalidTrial(
-                f"parallel.tensor={degree} and parallel.context={spec.degree('context')} do not "
-                f"divide the model's {heads} heads"
-            )
-        if degree == 1:
-            split_dims(model, own_rules or [], 1)  # unused, but a mistake in them is a mistake
-            return None
-        rules = list(own_rules or self.workload.rules or [])
-        linears = [path for path, module in model.named_modules() if type(module) is nn.Linear]
-        if self._options.vocab and linears:
-            self._head = linears[-1]
-            rules.append({"match": f"{linears[-1]}.weight".lstrip("."), "spec": ["tensor"]})
-        if not rules:
-            if self.dims.asked_for:  # the workload shards itself
-                return None
-            raise InvalidTrial(
-                f"parallel.tensor={degree} needs parallel.rules: this workload ships none that "
-                "can be used"
-            )
-        return TensorParallel(model, split_dims(model, rules, degree), self.dims.whole)
+    def _flow(self, blocks: Sequence[nn.Module]) -> Flow:
+        spec, device = self.spec, self.device
+        # A rank may have no room for whole activations.
+        size = min(spec.batch_size, 2) if spec.splits_activations else spec.batch_size
 
-    def _trial_gradients(self) -> list[Tensor]:
-        """A small batch's result and gradients, with nothing changed and no dropout."""
-        model = self.model.to(self.device)
-        seeds.seed_host(0)
-        batch = to_device(sample_batch(self.workload, min(self.spec.batch_size, 2)), self.device)
-        with unsharded(), assembly.evaluating(model):
-            result = torch.stack(
-                [t.float().sum() for t in tensors_in(self.loss(model, batch))]
-            ).sum()
-            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-            return [result, *torch.autograd.grad(result, trained, materialize_grads=True)]
+        def batch() -> Any:
+            return to_device(sample_batch(self.workload, size), device)
+
+        if (key := tuple(blocks)) not in self._flows:
+            with computing_in(spec.number_format, device, cache_casts=False):
+                self._flows[key] = flow = survey(
+                    self.model, self._forward, batch, blocks, device, trains=spec.mode == "train"
+                )
+            self.routes |= flow.routes
+        return self._flows[key]
 
     def _place(self, modules: list[nn.Module]) -> None:
         if self._materializer.needed:

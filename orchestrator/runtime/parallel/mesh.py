@@ -12,6 +12,7 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.options import MESH_AXES
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend.torch_private import real_tensors
+from orchestrator.runtime.parallel.collectives import AxisGroup
 
 AXES = tuple(MESH_AXES)
 
@@ -48,6 +49,11 @@ class ParallelDims:
         if shard == self.data_parallel_size:
             return self.data_parallel
         return self._within({"replicate": self.data_parallel_size // shard, "shard": shard})
+
+    @cached_property
+    def shard_axis(self) -> AxisGroup:
+        mesh = self.for_fsdp
+        return AxisGroup.of(mesh, "shard" if mesh.ndim > 1 else "data_parallel")
 
     def for_checkpoints(self) -> DeviceMesh:
         """The axes that split a weight, in the order in which they do it."""

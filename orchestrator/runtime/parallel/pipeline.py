@@ -5,17 +5,26 @@ for 1F1B as many of them as stages. A sweep over the user's own forward can prom
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.trees import fresh, shapes_of
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.stage import Stage
 
-TensorMeta = tuple[torch.Size, torch.dtype]
+
+class TensorMeta(NamedTuple):
+    """What a stage needs to know of the earlier ones, for one shape of batch."""
+
+    # Of each tensor that arrives.
+    crossing: list[tuple[torch.Size, torch.dtype]]
+    # Of their blocks, with meta tensors in them.
+    outputs: list[Any]
 
 
 class StageChannel:
@@ -43,8 +52,9 @@ class Pipeline:
     def __init__(self, stage: Stage, channel: StageChannel, schedule: str) -> None:
         self.stage, self.channel, self._schedule = stage, channel, schedule
         self._index, self._count = channel.group.rank(), channel.group.size()
-        # The shape and type of the arriving activation, for each shape of batch.
-        self._metas: dict[Hashable, TensorMeta | None] = {}
+        # What arrives and what is sent on, for each shape of batch.
+        self._metas: dict[Hashable, TensorMeta] = {}
+        self._sent: dict[Hashable, list[tuple[torch.Size, torch.dtype]]] = {}
 
     def train(
         self,
@@ -57,94 +67,107 @@ class Pipeline:
         count = len(batches)
         for batch in batches:
             self._learn_meta(recipe, batch)
-        in_flight: list[tuple[Tensor | None, Tensor]] = []
+        in_flight: list[tuple[list[Tensor], list[Tensor]]] = []
         total = torch.zeros((), device=recipe.device)
 
-        def forward(position: int, arrived: Tensor | None) -> Tensor | None:
+        def forward(position: int, arrived: list[Tensor]) -> list[Tensor]:
             before_micro_batch(position)
             begin("forward")
-            output = self._forward(recipe, batches[position], arrived)
+            outputs = self._forward(recipe, batches[position], arrived)
             if self.stage.is_last:
-                total.add_(output.detach() / count)
-                output = scaled(output / count)
-            in_flight.append((arrived, output))
+                total.add_(outputs.detach() / count)
+                outputs = [scaled(outputs / count)]
+            in_flight.append((_inexact(arrived), _inexact(outputs)))
             begin("communication")
-            return output.detach()
+            return [output.detach() for output in outputs]
 
-        def backward(gradient: Tensor | None) -> Tensor | None:
+        def backward(gradients: list[Tensor]) -> list[Tensor]:
             begin("backward")
-            arrived, output = in_flight.pop(0)
-            if output.requires_grad:
-                output.backward(gradient)
+            arrived, outputs = in_flight.pop(0)
+            seeds: list[Any] = [None] if self.stage.is_last else gradients
+            if pairs := [(t, g) for t, g in zip(outputs, seeds, strict=True) if t.requires_grad]:
+                torch.autograd.backward(*zip(*pairs, strict=True))
             begin("communication")
-            if arrived is None:
-                return None
-            return torch.zeros_like(arrived) if arrived.grad is None else arrived.grad
+            return [torch.zeros_like(t) if t.grad is None else t.grad for t in arrived]
 
-        def inbox(position: int) -> Tensor | None:
-            return self._inbox(recipe, batches[position]) if position < count else None
+        def inbox(position: int) -> list[Tensor]:
+            return self._inbox(recipe, batches[position]) if position < count else []
 
-        def outbox() -> Tensor:
-            return torch.empty_like(in_flight[0][1], memory_format=torch.contiguous_format)
+        def outbox() -> list[Tensor]:
+            return [] if self.stage.is_last else [t.new_empty(t.shape) for t in in_flight[0][1]]
 
         begin("communication")
         ahead = count if self._schedule == "gpipe" else min(count, self._count - 1 - self._index)
         for position in range(ahead):
-            self._exchange(+1, forward(position, self._exchange(-1, None, inbox(position))), None)
-        arrived = self._exchange(-1, None, inbox(ahead))
+            self._exchange(+1, forward(position, self._exchange(-1, [], inbox(position))), [])
+        arrived = self._exchange(-1, [], inbox(ahead))
         for position in range(ahead, count):
             gradient = self._exchange(+1, forward(position, arrived), outbox())
             arrived = self._exchange(-1, backward(gradient), inbox(position + 1))
         while in_flight:
-            self._exchange(-1, backward(self._exchange(+1, None, outbox())), None)
+            self._exchange(-1, backward(self._exchange(+1, [], outbox())), [])
         return self.from_last_stage(total)
 
     def infer(self, recipe: Recipe, batch: Any) -> Any:
         """None on every stage but the last."""
         self._learn_meta(recipe, batch)
-        output = self._forward(recipe, batch, self._exchange(-1, None, self._inbox(recipe, batch)))
-        self._exchange(+1, output, None)
+        output = self._forward(recipe, batch, self._exchange(-1, [], self._inbox(recipe, batch)))
+        self._exchange(+1, [] if self.stage.is_last else output, [])
         return output if self.stage.is_last else None
 
     def from_last_stage(self, loss: Tensor) -> Tensor:
         dist.broadcast(loss, group=self.channel.group, group_src=self._count - 1)
         return loss
 
-    def _forward(self, recipe: Recipe, batch: Any, arrived: Tensor | None) -> Any:
-        if arrived is not None and arrived.is_floating_point() and torch.is_grad_enabled():
-            arrived.requires_grad_()
-        return self.stage.forward(lambda: recipe.forward(recipe.model, batch), arrived)
+    def _forward(self, recipe: Recipe, batch: Any, arrived: list[Tensor]) -> Any:
+        for tensor in _inexact(arrived) if torch.is_grad_enabled() else ():
+            tensor.requires_grad_()
+        shapes = shapes_of(batch)
+        call = partial(recipe.forward, recipe.model, batch)
+        result = self.stage.forward(call, arrived, self._metas[shapes].outputs)
+        if not self.stage.is_last:
+            sent = [(tensor.shape, tensor.dtype) for tensor in result]
+            if self._sent.setdefault(shapes, sent) != sent:
+                raise InvalidTrial(
+                    "parallel.pipeline needs batches of one shape to give one shape at a cut"
+                )
+        return result
 
-    def _inbox(self, recipe: Recipe, batch: Any) -> Tensor | None:
-        meta = self._metas[shapes_of(batch)]
-        return meta and torch.empty(meta[0], dtype=meta[1], device=recipe.device)
+    def _inbox(self, recipe: Recipe, batch: Any) -> list[Tensor]:
+        crossing = self._metas[shapes_of(batch)].crossing
+        return [torch.empty(shape, dtype=dtype, device=recipe.device) for shape, dtype in crossing]
 
     @torch.no_grad()
     def _learn_meta(self, recipe: Recipe, batch: Any) -> None:
         if (shapes := shapes_of(batch)) in self._metas:
             return
-        self._metas[shapes] = None if self.stage.is_first else self.channel.receive_meta()
+        meta = TensorMeta([], []) if self.stage.is_first else self.channel.receive_meta()
+        self._metas[shapes] = meta
         if self.stage.is_last:
             return
         buffers = {buffer: buffer.clone() for buffer in recipe.model.buffers()}
-        inbox = self._inbox(recipe, batch)
-        output = self._forward(recipe, fresh(batch), None if inbox is None else inbox.zero_())
+        self._forward(recipe, fresh(batch), [t.zero_() for t in self._inbox(recipe, batch)])
         for buffer, content in buffers.items():
             buffer.copy_(content)
-        self.channel.send_meta((output.shape, output.dtype))
+        self.channel.send_meta(TensorMeta(self._sent[shapes], meta.outputs))
 
-    def _exchange(
-        self, direction: int, send: Tensor | None, receive: Tensor | None
-    ) -> Tensor | None:
+    def _exchange(self, direction: int, send: list[Tensor], receive: list[Tensor]) -> list[Tensor]:
         """Both in one batch: NCCL would deadlock on two neighbours that each send first."""
         peer, group = self._index + direction, self.channel.group
         if not 0 <= peer < self._count:
-            return None
+            return []
         operations = [
-            dist.P2POp(kind, tensor.contiguous(), group=group, group_peer=peer)
-            for kind, tensor in ((dist.isend, send), (dist.irecv, receive))
-            if tensor is not None
+            dist.P2POp(
+                kind, tensor.to(self.stage.device).contiguous(), group=group, group_peer=peer
+            )
+            for kind, tensors in ((dist.isend, send), (dist.irecv, receive))
+            for tensor in tensors
         ]
         for work in dist.batch_isend_irecv(operations) if operations else []:
             work.wait()
         return receive
+
+
+def _inexact(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that can have a gradient."""
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]

@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.backend.torch_private import local
+from orchestrator.runtime.backend.torch_private import foreach_copy_, has_values, local
+from orchestrator.runtime.capture import buckets
 from orchestrator.runtime.capture.flat import Flat
-from orchestrator.runtime.parallel import buckets
+from orchestrator.runtime.model.precision import dtype_of
+from orchestrator.runtime.model.recipe import lowerable
 from orchestrator.runtime.parallel.layout import Layout, Region
 
 
 @dataclass
 class Piece:
     name: str
-    # A plain tensor over the parameter's local memory. This is what the optimizer holds.
+    # What the optimizer holds: a plain tensor over the parameter's local memory, or its master.
     weight: Tensor
     region: Region
 
@@ -37,6 +39,12 @@ class ShardedWeights:
         self.data_parallel = dims.data_parallel.get_group() if dims.data_parallel_size > 1 else None
         self.suits_ddp = not sharding.shards_parameters and layout.pipeline is None
         self.uses_ddp = use_ddp and self.suits_ddp
+        # FSDP's shards are fp32 masters already.
+        has_masters = layout.spec.master_weights and not sharding.shards_parameters
+        lowered = lowerable(layout.model) if has_masters else []
+        exact = {parameter: parameter.detach() for parameter in lowered}
+        for parameter in lowered:
+            parameter.data = parameter.data.to(dtype_of(layout.spec.number_format))
         own = set[Tensor](self._trained.values())
         self._partitions: list[list[Tensor]] = []
         if sharding.partitions_optimizer and self.data_parallel is not None:
@@ -49,22 +57,35 @@ class ShardedWeights:
             for dtype in dict.fromkeys(parameter.dtype for parameter in part)
         ]
         self.pieces = [
-            Piece(name, local(parameter).detach().requires_grad_(), layout.region(name, parameter))
-            for name, parameter in self._trained.items()
-            if parameter in own
+            Piece(name, local(exact.get(p, p)).detach().requires_grad_(), layout.region(name, p))
+            for name, p in self._trained.items()
+            if p in own
         ]
         # What the optimizer holds in place of each parameter that this rank updates.
         self.stand_ins: dict[Tensor, Tensor] = {
             self._trained[p.name]: p.weight for p in self.pieces
         }
-        self.copies = {piece.weight: self._copies_of(piece.region) for piece in self.pieces}
+        self.copies = {piece.weight: self._copies_of(piece) for piece in self.pieces}
+        # The fp32 copies of the low-precision parameters that this rank updates.
+        self.masters = {p: weight for p, weight in self.stand_ins.items() if p in exact}
+        self.lowered = [p for p in self._trained.values() if p in exact]
         # In a pipeline, the parameters that have had a gradient on this stage.
         self.reached: set[str] = set()
         self._between_stages: list[Tensor] | None = None
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return list(self._trained.values())
+
+    @property
+    def averaged_over(self) -> dist.ProcessGroup | None:
+        return None if self._layout.fsdp else self.data_parallel
+
     @torch.no_grad()
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, averaged: bool = False) -> None:
         layout = self._layout
+        if layout.routes and self.data_parallel is not None and not self.uses_ddp:
+            self._agree_on_what_was_used(self.data_parallel)
         if layout.pipeline:
             self._sum_over_stages()
         found = {name: p.grad for name, p in self._trained.items() if p.grad is not None}
@@ -72,14 +93,37 @@ class ShardedWeights:
             self.reached.update(found)
         if partial := [local(g) for name, g in found.items() if name in layout.partial_names]:
             buckets.all_reduce(partial, layout.dims.whole.get_group("tensor"))
-        if self.data_parallel is not None and not self.uses_ddp:
-            unsharded = [grad for grad in found.values() if not isinstance(grad, DTensor)]
-            buckets.average(unsharded, self.data_parallel, layout.spec.parallel_options)
-        for piece in self.pieces:
-            piece.weight.grad = local(found[piece.name]) if piece.name in found else None
+        if self.data_parallel is None or self.uses_ddp or averaged:
+            return
+        options, rows = layout.spec.parallel_options, layout.fsdp.rows if layout.fsdp else {}
+        whole = [g for name, g in found.items() if not (name in rows or isinstance(g, DTensor))]
+        buckets.average(whole, self.data_parallel, options)
+        if rows and (mesh := layout.dims.for_fsdp).ndim > 1:
+            shards = [gradient for name, gradient in found.items() if name in rows]
+            buckets.average(shards, mesh.get_group("replicate"), options)
 
+    def gradients(self) -> dict[Tensor, Tensor]:
+        return {
+            weight: local(p.grad).to(weight.dtype) if self.masters else local(p.grad)
+            for p, weight in self.stand_ins.items()
+            if p.grad is not None
+        }
+
+    @torch.no_grad()
+    def precise_weights(self) -> dict[Tensor, Tensor]:
+        """The master of every lowered parameter. All ranks call it, since ZeRO has to send them."""
+        found = dict(self.masters)
+        for owner, part in enumerate(self._partitions if self.lowered else ()):
+            for parameter in filter(set(self.lowered).__contains__, part):
+                copy = found.setdefault(parameter, parameter.detach().float())
+                dist.broadcast(copy, group=self.data_parallel, group_src=owner)
+        return found
+
+    @torch.no_grad()
     def broadcast_weights(self) -> None:
         """Under ZeRO, each rank hands out the weights that it has updated."""
+        if self.masters:
+            foreach_copy_(list(self.masters), list(self.masters.values()))
         group = self.data_parallel
         sent = [
             dist.broadcast(whole, group=group, group_src=owner, async_op=True)
@@ -97,10 +141,29 @@ class ShardedWeights:
             )
         return parts
 
-    def _copies_of(self, region: Region) -> int:
-        dims = self._layout.dims
+    def _copies_of(self, piece: Piece) -> int:
+        dims, region = self._layout.dims, piece.region
         over_data = 1 if self._partitions else dims.data_parallel_size // region.fsdp_ranks
-        return over_data * (dims.sizes["tensor"] if region.tensor_dim is None else 1)
+        is_own = region.tensor_dim is not None or piece.name in self._layout.unshared_names
+        return over_data * (1 if is_own else dims.sizes["tensor"])
+
+    def _agree_on_what_was_used(self, group: dist.ProcessGroup) -> None:
+        """A parameter has a gradient on every rank if any used it, and else on none."""
+        fsdp, device = self._layout.fsdp, self._layout.device
+        sharded = fsdp.used if fsdp else set()
+        own = [
+            name in sharded if isinstance(p, DTensor) else p.grad is not None
+            for name, p in self._trained.items()
+        ]
+        sharded.clear()
+        dist.all_reduce(uses := torch.tensor(own, dtype=torch.int32, device=device), group=group)
+        if not has_values(uses):
+            return
+        for parameter, count in zip(self._trained.values(), uses.tolist(), strict=True):
+            if not count:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def _sum_over_stages(self) -> None:
         """For a weight that several stages use, such as an embedding tied to the output."""

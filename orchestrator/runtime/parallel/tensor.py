@@ -5,12 +5,10 @@ compiler and every optimizer take it as it is. Linear layers and embeddings comp
 slices. Any other parameter is gathered where it is used.
 """
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +18,12 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import parametrize
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.backend.torch_private import has_values
 from orchestrator.runtime.parallel import collectives as c
 from orchestrator.runtime.parallel.collectives import AxisGroup, with_backward
 from orchestrator.runtime.parallel.hidden import change_input, change_output
+from orchestrator.runtime.parallel.pairs import Pair
 from orchestrator.runtime.parallel.peers import AxisPeers
+from orchestrator.runtime.parallel.survey.run import is_linear
 
 SEQUENCE_DIM = 1
 
@@ -51,7 +50,7 @@ class _Column:
         bias: Tensor | None = self.layer.bias
         if bias is not None and not self.split_bias:
             bias = with_backward(bias, c.split, c.all_gather, self.axis)
-        y = F.linear(x, self.layer.weight, bias)
+        y = F.linear(x, _weight_of(self.layer), bias)
         if self.logits_on is not None:
             return DTensor.from_local(y, self.logits_on, [Shard(y.dim() - 1)])
         return y if self.local else with_backward(y, c.all_gather, c.split, self.axis, -1)
@@ -66,14 +65,20 @@ class _Row:
     splits_sequence: bool = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.layer.weight.shape[1]:
+        weight = _weight_of(self.layer)
+        if x.shape[-1] != weight.shape[1]:
             x = with_backward(x, c.split, c.all_gather, self.axis, -1)
-        y = F.linear(x, self.layer.weight)
+        y = F.linear(x, weight)
         if self.splits_sequence:
             y = with_backward(y, c.reduce_scatter, c.all_gather, self.axis, SEQUENCE_DIM)
         else:
             y = with_backward(y, c.all_reduce, c.identity, self.axis)
         return y if self.layer.bias is None else y + self.layer.bias.to(y.dtype)
+
+
+def _weight_of(layer: Any) -> Tensor:
+    """By outputs and inputs."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
 
 
 class _Gathered(nn.Module):
@@ -112,15 +117,25 @@ class TensorParallel:
             own = module.named_parameters(recurse=False)
             split = {name: dims[key] for name, _ in own if (key := _join(path, name)) in dims}
             self._take_over(path, module, split)
-        # Column layers, by the pattern of the row layer that follows them.
-        self._pairs: dict[str, list[_Column]] = defaultdict(list)
-        waiting: list[_Column] = []
+
+    def neighbours(self) -> list[Pair]:
+        """Each layer that is split by inputs, with those split by outputs that precede it."""
+        pairs, waiting = [], list[str]()
         for path, layer in self._layers.items():
             if isinstance(layer, _Column):
-                waiting.append(layer)
+                waiting.append(path)
             elif waiting:
-                self._pairs[re.sub(r"(?<![^.])\d+(?=\.)", "*", path)] += waiting
+                pairs.append(Pair(waiting, path, set()))
                 waiting = []
+        return pairs
+
+    def leave_split(self, columns: Sequence[str], local: bool) -> None:
+        for path in columns:
+            cast(_Column, self._layers[path]).local = local
+
+    def input_width(self, row: str) -> int:
+        """Before it was split."""
+        return self.axis.size * _weight_of(self._layers[row].layer).shape[1]
 
     def slice(self, modules: Sequence[nn.Module]) -> None:
         """Keeps this rank's part of these modules' own parameters, which have values by now."""
@@ -136,23 +151,6 @@ class TensorParallel:
                 parametrize.register_parametrization(
                     module, name, _Gathered(self.axis, dim), unsafe=True
                 )
-
-    def pair_up(self, gradients: Callable[[], list[Tensor]] | None) -> list[str]:
-        """Leaves outputs split between column and row layers. Returns where that would be wrong.
-
-        That depends on the code between them, so each kind of pair is tried: `gradients` runs a
-        small batch. None trusts the rules.
-        """
-        expected = gradients() if gradients else []
-        refused = []
-        for pattern, columns in self._pairs.items():
-            for column in columns:
-                column.local = True
-            if gradients and not self._agrees(gradients, expected):
-                refused.append(pattern)
-                for column in columns:
-                    column.local = False
-        return refused
 
     def let_the_model_split(self) -> set[str]:
         """For a model with `split_over`. Returns the tensors that see part of the batch."""
@@ -213,8 +211,8 @@ class TensorParallel:
 
     def _take_over(self, path: str, module: Any, split: dict[str, int]) -> None:
         kind = type(module)
-        if kind is nn.Linear and "weight" in split:
-            if split.pop("weight") == 0:
+        if is_linear(module) and "weight" in split:
+            if split.pop("weight") == (0 if kind is nn.Linear else 1):
                 self._layers[path] = _Column(module, self.axis, split.pop("bias", None) is not None)
             else:
                 self._layers[path] = _Row(module, self.axis)
@@ -223,18 +221,6 @@ class TensorParallel:
             module.forward = partial(_look_up_own_rows, module, self.axis)
             del split["weight"]
         self._others += [(module, name, dim) for name, dim in split.items()]
-
-    def _agrees(self, gradients: Callable[[], list[Tensor]], expected: list[Tensor]) -> bool:
-        try:
-            found = gradients()
-        except (RuntimeError, ValueError, AssertionError):
-            return False  # a shape did not fit, alike on every rank
-        if not has_values(expected[0]):
-            return True
-        scale = max(float(tensor.abs().max()) for tensor in expected[1:])
-        pairs = zip(found, expected, strict=True)
-        wrong = not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3 * scale) for a, b in pairs)
-        return not c.all_reduce(expected[0].new_tensor(float(wrong)), self.axis, 0)
 
 
 def _join(path: str, name: str) -> str:

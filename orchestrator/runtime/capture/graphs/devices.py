@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
@@ -20,6 +21,7 @@ from orchestrator.runtime.capture.graphs import masks
 from orchestrator.runtime.capture.graphs.programs import MOST_COMPILATIONS, Programs
 from orchestrator.runtime.capture.graphs.tracing import Traced, trace
 from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.capture.recording.peers import APART, WithoutPeers
 from orchestrator.runtime.capture.recording.recorder import record
 from orchestrator.runtime.capture.recording.recording import Fixed, Recording, difference
 from orchestrator.runtime.capture.recording.undo import Undo, leaving_no_trace
@@ -170,7 +172,7 @@ class CudaGraphs(Graphs):
         # Libraries make their handles and workspaces on first use, which a capture cannot do.
         with leaving_no_trace(self.device, written):
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), WithoutPeers() if APART else nullcontext():
                 for _ in range(_CUDA_WARMUP_RUNS):
                     rehearsal()
             torch.cuda.current_stream().wait_stream(self._stream)

@@ -85,11 +85,11 @@ def start_from_the_same_weights(recipe: Recipe, *, model_too: bool) -> None:
         dist.broadcast(tensor.detach(), group=recipe.group, group_src=0)
 
 
-def check_same_parameters(recipe: Recipe, reached: Sequence[int]) -> None:
+def check_same_parameters(group: dist.ProcessGroup | None, reached: Sequence[int]) -> None:
     """One all-reduce of a flat buffer is right only if all ranks lay it out alike."""
-    if recipe.group is None:
+    if group is None:
         return
-    by_rank: list[Any] = [None] * recipe.replicas
-    dist.all_gather_object(by_rank, reached, group=recipe.group)
+    by_rank: list[Any] = [None] * group.size()
+    dist.all_gather_object(by_rank, reached, group=group)
     if any(theirs != reached for theirs in by_rank):
         raise Hazard("different parameters get a gradient on different ranks")

@@ -40,6 +40,10 @@ class EagerStep(AutogradStep):
             return cast(Any, self.recipe.optimizer).step(lambda: self._evaluate(batches))
         loss = self._gradients(batches)
         self._begin_update()
+        for weight, gradient in (
+            self.recipe.shards.gradients().items() if self.recipe.shards else ()
+        ):
+            weight.grad = gradient
         self.update.step()
         self._broadcast_weights()
         return loss

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from orchestrator.core.errors import InvalidTrial
-from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.autograd import leaves_in, nodes_behind
 from orchestrator.runtime.backend.torch_private import (
     ACCUMULATION_HOOKS,
@@ -20,13 +18,14 @@ from orchestrator.runtime.backend.torch_private import (
     hooks_registered,
 )
 from orchestrator.runtime.backend.trees import Tree
-from orchestrator.runtime.capture.graphs.devices import graphs_for
-from orchestrator.runtime.capture.graphs.replays import Replays, Writes
-from orchestrator.runtime.capture.modes.advice import advice_for
+from orchestrator.runtime.capture.graphs.replays import Writes
 from orchestrator.runtime.capture.modes.ddp import (
     check_same_parameters,
     start_from_the_same_weights,
 )
+from orchestrator.runtime.capture.modes.overlap import Overlap, summing
+from orchestrator.runtime.capture.modes.replayed import ReplayedStep
+from orchestrator.runtime.capture.modes.sharded import ShardedGraphStep
 from orchestrator.runtime.capture.recording.hazards import Hazard
 from orchestrator.runtime.capture.recording.recording import Recording
 from orchestrator.runtime.capture.step import Step, mean
@@ -34,60 +33,6 @@ from orchestrator.runtime.capture.update.captured import CapturedUpdate
 from orchestrator.runtime.capture.update.static import StaticUpdate
 from orchestrator.runtime.flops.counter import is_counting
 from orchestrator.runtime.model.recipe import Recipe
-
-
-class _ReplayedStep(Step):
-    steps_to_settle = 2
-    records_each_shape = True
-
-    def __init__(self, recipe: Recipe, *, compiled: bool) -> None:
-        super().__init__(recipe)
-        self.name = "fused" if compiled else "graph"
-        if compiled:
-            inductor.require_compiler(self.name)
-        recipe.check_sized(self.name)
-        self._graphs = graphs_for(recipe.device, self.name, compiled=compiled)
-        # Weights that the optimizer trains outside the model.
-        self._outside: list[Tensor] = []
-        roots = {"model": recipe.model, "loss": recipe.loss, "weights": self._outside}
-        self._replays = Replays(self._graphs, roots)
-
-    @property
-    def captures(self) -> int:
-        return self._replays.captures
-
-    def zero_grad(self) -> None:
-        """The gradients' buffers are part of the graph."""
-
-    def notes(self) -> list[str]:
-        return list(self._graphs.notes)
-
-    def pause_checks(self) -> None:
-        self._replays.checks = False
-
-    def resume_checks(self) -> None:
-        self._replays.checks = True
-        self._replays.doubt()
-
-    def _forward(self, batch: Any) -> Any:
-        # Autocast's cache would keep casts of old weights alive in the graph.
-        return self.recipe.forward(self.recipe.model, batch, cache_casts=False)
-
-    def _refusal(self, hazard: Hazard, batch: Any) -> InvalidTrial:
-        return self._graphs.refuse(hazard, advice_for(self.recipe, batch))
-
-    def _infer(self, batch: Any) -> Any:
-        if is_counting():
-            return self._forward(batch)
-        self._replays.follow()
-        try:
-            form, tensors = self._replays.run(self._forward, Tree(batch))
-        except Hazard as hazard:
-            raise self._refusal(hazard, batch) from None
-        return form.rebuilt([tensor.clone() for tensor in tensors])
-
-    def _train(self, batches: Sequence[Any]) -> Tensor:
-        raise TypeError("this step has no optimizer")
 
 
 class _Reach(NamedTuple):
@@ -100,7 +45,7 @@ class _Reach(NamedTuple):
     batch: tuple[int, ...]
 
 
-class GraphStep(_ReplayedStep):
+class GraphStep(ReplayedStep):
     update: CapturedUpdate
 
     def __init__(self, recipe: Recipe, *, compiled: bool) -> None:
@@ -113,6 +58,7 @@ class GraphStep(_ReplayedStep):
         self._others: dict[Tensor, int] = {}
         self._hooked, self._hooks_seen = False, 0
         self._agreed: list[Tensor] | None = None
+        self._overlap: Overlap | None = None
 
     @property
     def captures(self) -> int:
@@ -145,6 +91,8 @@ class GraphStep(_ReplayedStep):
                     reached -= self._run_hooks(reach)
             if self._hooked and self.recipe.replicas > 1:  # they were to see this rank's own
                 foreach_div_(cast(StaticUpdate, update.static).gradients, self.recipe.replicas)
+            if self._overlap and not self._overlaps(count > 1):
+                self._all_reduce()
             update.finish_step(self._unreached(reached), self.before_update)
         return mean(losses)
 
@@ -176,7 +124,10 @@ class GraphStep(_ReplayedStep):
             scaled = self.update.scaled(scaled)
             leaves = leaves_in(nodes_behind([scaled]))
             others = [p for p in leaves if p not in trained and self._outlives_the_step(p)]
-            found = self._gradients(scaled, [*trained, *others, *given])
+            overlap = self._overlaps(add)
+            with summing(overlap) as sums:
+                found = self._gradients(scaled, [*trained, *others, *given])
+        found |= sums
         own = {parameter: found.pop(parameter) for parameter in trained if parameter in found}
         static = self.update.static
         fits = static is not None and own.keys() <= set(static.parameters)
@@ -192,16 +143,9 @@ class GraphStep(_ReplayedStep):
         )
         return loss.detach(), list(found.values()), reach
 
-    def _gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[Tensor, Tensor]:
-        try:
-            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-        except RuntimeError as error:
-            if "use_reentrant" not in str(error):
-                raise
-            raise InvalidTrial(
-                f"capture={self._graphs.mode} needs checkpoint(..., use_reentrant=False)"
-            ) from None
-        return {leaf: g for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
+    def _overlaps(self, adds: bool) -> Overlap | None:
+        """Not if gradients are accumulated first, or hooks have to see this rank's own."""
+        return None if adds or self._hooked else self._overlap
 
     def _outlives_the_step(self, leaf: Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) or self._replays.changes.watch.has(leaf)
@@ -220,7 +164,10 @@ class GraphStep(_ReplayedStep):
             if set(reached) <= set(static.parameters):
                 return True
         elif self._agreed is None or set(self._agreed) != set(self._trained):
-            check_same_parameters(self.recipe, recording.result.values[-1].trained)
+            group, options = self.recipe.group, self.recipe.parallel
+            check_same_parameters(group, recording.result.values[-1].trained)
+            self._overlap = Overlap.if_worthwhile(reached, recording, group, options)
+            self.update.reduce_first(None if self._overlap or group is None else self._all_reduce)
             self._agreed = self._trained
         self.update.hold(reached)
         return False
@@ -270,7 +217,11 @@ class GraphStep(_ReplayedStep):
 
 
 def graph_step(recipe: Recipe, *, compiled: bool = False) -> Step:
-    return (_ReplayedStep if recipe.optimizer is None else GraphStep)(recipe, compiled=compiled)
+    if recipe.optimizer is None:
+        return ReplayedStep(recipe, compiled=compiled)
+    if recipe.shards:
+        return ShardedGraphStep(recipe, recipe.shards, compiled=compiled)
+    return GraphStep(recipe, compiled=compiled)
 
 
 def fused_step(recipe: Recipe) -> Step:

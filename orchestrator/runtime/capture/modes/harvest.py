@@ -15,8 +15,8 @@ from orchestrator.runtime.capture.graphs.devices import graphs_for
 from orchestrator.runtime.capture.modes.autograd import AutogradStep
 from orchestrator.runtime.capture.modes.compile import compile_notes, compiled_loss
 from orchestrator.runtime.capture.update.captured import CapturedUpdate
-from orchestrator.runtime.capture.update.static import ADVICE, StaticUpdate
-from orchestrator.runtime.model.recipe import Recipe
+from orchestrator.runtime.capture.update.static import StaticUpdate
+from orchestrator.runtime.model.recipe import Recipe, Shards
 
 
 class HarvestedStep(AutogradStep):
@@ -50,7 +50,7 @@ class HarvestedStep(AutogradStep):
     def _train(self, batches: Sequence[Any]) -> Tensor:
         self._begin("optimizer")
         if self.recipe.shards:
-            return self._train_shards(batches)
+            return self._train_shards(self.recipe.shards, batches)
         self.update.begin_step()
         if (static := self.update.static) is None:
             trained = self.recipe.trained()
@@ -66,22 +66,14 @@ class HarvestedStep(AutogradStep):
         self.update.finish_step(unreached, self.before_update)
         return loss
 
-    def _train_shards(self, batches: Sequence[Any]) -> Tensor:
+    def _train_shards(self, shards: Shards, batches: Sequence[Any]) -> Tensor:
         """FSDP and the reductions make the gradients anew, so they are copied to the buffers."""
         self.zero_grad()
         loss = self._backward(batches)
         self._begin_update()
-        found = {weight: weight.grad for weight in self.recipe.copies if weight.grad is not None}
+        found = shards.gradients()
         self.recipe.model.zero_grad()
-        self.update.begin_step(weights_may_have_changed=False)
-        static = self.update.static or self.update.hold(found)
-        if found.keys() != set(static.parameters):
-            raise InvalidTrial(
-                "capture=harvest needs the same parameters to get a gradient in every step. "
-                + ADVICE
-            )
-        static.receive(found, add=False)
-        self.update.finish_step()
+        self.update.step_on_shards(found)
         self._broadcast_weights()
         return loss
 

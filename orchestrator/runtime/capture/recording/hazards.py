@@ -16,6 +16,7 @@ from orchestrator.runtime.backend.torch_private import (
     name_of,
     tensors_in,
 )
+from orchestrator.runtime.capture.recording import peers
 
 # Files and lines: a library's innermost, then the user's that called it. Either may be missing.
 Location = tuple[tuple[str, int], ...]
@@ -71,7 +72,7 @@ def shape_depends_on_values(op: OpOverload, args: Any, kwargs: dict[str, Any]) -
 
 
 def unsupported(op: OpOverload, leaves: list[Any]) -> str | None:
-    if "c10d" in op.namespace:
+    if "c10d" in op.namespace and not peers.is_allowed(op, leaves):
         return f"the model itself communicates between ranks ({name_of(op)})"
     for leaf in leaves:
         if isinstance(leaf, torch.Generator):

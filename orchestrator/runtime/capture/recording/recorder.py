@@ -1,6 +1,7 @@
 """Runs a function and writes down each operator, and each value that the host reads."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from enum import IntFlag
 from typing import Any
 
@@ -19,7 +20,7 @@ from orchestrator.runtime.backend.torch_private import (
     written_by,
 )
 from orchestrator.runtime.backend.trees import Tree
-from orchestrator.runtime.capture.recording import hazards
+from orchestrator.runtime.capture.recording import hazards, peers
 from orchestrator.runtime.capture.recording.draws import Draws, reads_no_tensor
 from orchestrator.runtime.capture.recording.hazards import Hazard, current_location
 from orchestrator.runtime.capture.recording.recording import (
@@ -62,7 +63,7 @@ def record(
     Writes to `outboxes`, which the function must not read, are recorded but not made.
     """
     recorder = _Recorder(undo, device, batch, outboxes)
-    with _HostReads(recorder), recorder:
+    with peers.WithoutPeers() if peers.APART else nullcontext(), _HostReads(recorder), recorder:
         result = _recorded(function)
     return recorder.finish(result)
 
@@ -119,6 +120,10 @@ class _Recorder(TorchDispatchMode):
 
     def finish(self, result: Any) -> Recording:
         self._draws.check_the_end()
+        late = [guard for guard in self._guards if not guard.early]
+        if late and any(peers.is_apart(call.op, call.args) for call in self._calls):
+            cause = "it branches on its weights or on chance, and the ranks share its collectives"
+            raise Hazard(cause, late[0].location)
         tree = Tree(result)
         outputs = list(map(self._reference, tree.tensors))
         hollow = Tree(tree.rebuilt(list(map(_hollow, tree.tensors))))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend.torch_private import has_step_hooks
 from orchestrator.runtime.capture.graphs.devices import Function, Graphs, Part, in_sequence
 from orchestrator.runtime.capture.recording.hazards import Hazard
@@ -29,11 +30,10 @@ class CapturedUpdate:
     """Replays the update. What a replay cannot follow is left to the optimizer's own `step`."""
 
     def __init__(self, recipe: Recipe, graphs: Graphs, reduce: Function | None = None) -> None:
-        """`reduce` is a collective that has to come first."""
         check_optimizer(recipe, graphs.mode)
         self._recipe, self._graphs = recipe, graphs
         self.grad_norm = torch.full((), torch.nan, device=recipe.device)
-        self._reduce = [] if reduce is None else [Part(reduce, collective=True)]
+        self.reduce_first(reduce)
         self._optimizer = cast(torch.optim.Optimizer, recipe.optimizer)
         self.scale = LossScale(recipe.device) if recipe.precision.scales_loss else None
         self.static: StaticUpdate | None = None
@@ -115,6 +115,22 @@ class CapturedUpdate:
             self.captures += 1
         self._replay()
         static.after_replay()
+
+    def step_on_shards(self, gradients: dict[Tensor, Tensor]) -> None:
+        """All of it, for gradients that have been reduced in other memory."""
+        self.begin_step(weights_may_have_changed=False)
+        static = self.static or self.hold(gradients)
+        if gradients.keys() != set(static.parameters):
+            raise InvalidTrial(
+                f"capture={self._graphs.mode} needs the same parameters to get a gradient in every "
+                f"step. {ADVICE}"
+            )
+        static.receive(gradients, add=False, in_a_graph=False)
+        self.finish_step()
+
+    def reduce_first(self, reduce: Function | None) -> None:
+        """A collective that has to precede the update. It holds from the next `hold` on."""
+        self._reduce = [] if reduce is None else [Part(reduce, collective=True)]
 
     def _show_gradients(
         self, static: StaticUpdate, unreached: Collection[Tensor], look: Callable[[], None]

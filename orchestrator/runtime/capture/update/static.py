@@ -174,15 +174,18 @@ class StaticUpdate:
         for _, flat in self._inboxes:
             flat.whole.zero_()
 
-    def receive(self, gradients: Mapping[Tensor, Tensor], *, add: bool) -> None:
+    def receive(
+        self, gradients: Mapping[Tensor, Tensor], *, add: bool, in_a_graph: bool = True
+    ) -> None:
         """`gradients` are by parameter."""
+        compiled = self.compiled and in_a_graph
         rest = dict(gradients)
-        for members, flat in self._inboxes if self.compiled else ():
+        for members, flat in self._inboxes if compiled else ():
             small = members[: flat.small_count]
             if small and all(parameter in rest for parameter in small):
                 flat.fill_small([rest.pop(parameter) for parameter in small], add=add)
         targets, values = [self._gradient_of[p] for p in rest], list(rest.values())
-        if self.compiled:  # which can then compute each in its place
+        if compiled:  # which can then compute each in its place
             for target, value in zip(targets, values, strict=True):
                 (target.add_ if add else target.copy_)(value)
         elif targets:

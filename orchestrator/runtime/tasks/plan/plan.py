@@ -20,6 +20,7 @@ from orchestrator.runtime.backend.isolation import in_a_fork
 from orchestrator.runtime.backend.torch_private import fake_tensors, join_fake_group
 from orchestrator.runtime.backend.trees import Tree, fresh
 from orchestrator.runtime.builder import build
+from orchestrator.runtime.capture import buckets
 from orchestrator.runtime.capture.flat import Flat
 from orchestrator.runtime.capture.update.eager import EagerUpdate, needs_closure
 from orchestrator.runtime.flops.counter import FlopCount
@@ -28,7 +29,6 @@ from orchestrator.runtime.instruments.step_flops import count_micro_batch, uncou
 from orchestrator.runtime.instruments.traffic import Traffic
 from orchestrator.runtime.model.feed import sample_batch
 from orchestrator.runtime.model.recipe import Recipe
-from orchestrator.runtime.parallel import buckets
 from orchestrator.runtime.parallel.layout import Layout
 from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims, unsharded
 from orchestrator.runtime.parallel.pipeline import StageChannel, TensorMeta

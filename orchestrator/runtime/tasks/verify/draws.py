@@ -12,7 +12,6 @@ from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.capture.recording.watch import Watch
 from orchestrator.runtime.parallel.dropout import ATTENTION, ELEMENTWISE, attention_rate
 from orchestrator.runtime.parallel.interception import intercept
-from orchestrator.runtime.parallel.stage import stage_edges
 from orchestrator.runtime.trainer import Trainer
 
 _BY_CHANNEL = ("dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout")
@@ -113,8 +112,7 @@ class OwnGenerators:
 
 def draw_as_stages(trainer: Trainer, stages: int) -> None:
     """A whole model's draws become those of a pipeline, whose stages each have a stream."""
-    units = trainer.layout.pipeline_units()
-    for edge in stage_edges(len(units), stages)[1:-1]:
-        units[edge].register_forward_pre_hook(
+    for cut in trainer.layout.cuts(stages)[1]:
+        cut.block.register_forward_pre_hook(
             lambda *_: seeds.next_stream(trainer.device), prepend=True
         )

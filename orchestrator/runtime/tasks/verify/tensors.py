@@ -34,16 +34,14 @@ class Tensors:
 
     def weights(self) -> dict[str, Tensor]:
         """The most precise copy of each trained parameter."""
-        masters = self._trainer.recipe.masters
-        return {name: masters.get(p, p) for name, p in self.trained.items()}
+        masters, shards = self._trainer.recipe.all_masters, self._trainer.shards
+        elsewhere = set(shards.lowered) - masters.keys() if shards else set()
+        return {name: masters.get(p, p) for name, p in self.trained.items() if p not in elsewhere}
 
     def gradients(self) -> dict[str, Tensor]:
         for parameter in self.trained.values():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        for piece in self._trainer.shards.pieces if self._trainer.shards else ():
-            if piece.weight.grad is not None and piece.weight.grad.is_sparse:
-                piece.weight.grad = self.trained[piece.name].grad
         return {name: p.grad for name, p in self.trained.items() if p.grad is not None}
 
     def part(self, name: str, tensor: Tensor) -> Part:

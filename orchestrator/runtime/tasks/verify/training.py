@@ -128,7 +128,7 @@ class Training:
         return size * min(max(1, 2 ** math.ceil(math.log2(needed))), _MOST_RAISED)
 
     def _stale(self) -> list[str]:
-        masters = self._trainer.recipe.masters
+        masters = self._trainer.recipe.all_masters
         return [
             name
             for name, parameter in self._tensors.trained.items()
