@@ -1,9 +1,10 @@
 """The device interface: make a recording runnable, and capture what is runnable as one graph."""
 
+import gc
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
@@ -20,7 +21,7 @@ from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.graphs import masks
 from orchestrator.runtime.capture.graphs.programs import MOST_COMPILATIONS, Programs
 from orchestrator.runtime.capture.graphs.tracing import Traced, trace
-from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.capture.recording.hazards import Hazard, location_of
 from orchestrator.runtime.capture.recording.peers import APART, WithoutPeers
 from orchestrator.runtime.capture.recording.recorder import record
 from orchestrator.runtime.capture.recording.recording import Fixed, Recording, difference
@@ -79,6 +80,10 @@ class Graphs:
         """It takes tensors like `examples` after the graph's own. Its results are not reused."""
         return self._from_trace(traced, self.compiled)
 
+    def recording(self) -> AbstractContextManager[None]:
+        """Around every recording of the user's code."""
+        return nullcontext()
+
     def refuse(self, hazard: Hazard, advice: str) -> InvalidTrial:
         return InvalidTrial(f"capture={self.mode} cannot replay this step: {hazard}. {advice}")
 
@@ -117,6 +122,11 @@ class Graphs:
         if _has(graph, _ATEN.mkldnn_rnn_layer_backward.default):
             raise InvalidTrial(
                 f"capture={self.mode}: Inductor cannot compile the CPU's LSTM kernel. Use "
+                "capture=graph"
+            )
+        if any("cudnn_rnn_backward" in str(node.target) for node in graph.nodes):
+            raise InvalidTrial(
+                f"capture={self.mode}: Inductor cannot compile cuDNN's recurrent kernels. Use "
                 "capture=graph"
             )
         try:
@@ -168,26 +178,36 @@ class CudaGraphs(Graphs):
             return torch.autocast(kind, *casts)(lambda: Tree(function()).tensors)
         return super()._runnable(recording, function, compiled)
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """On the capture's stream: an autograd node that the model keeps remembers its stream."""
+        outer = torch.cuda.current_stream()
+        self._stream.wait_stream(outer)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            outer.wait_stream(self._stream)
+
     def _freeze(self, whole: Function, rehearsal: Function, written: list[Fixed]) -> Function:
         # Libraries make their handles and workspaces on first use, which a capture cannot do.
-        with leaving_no_trace(self.device, written):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream), WithoutPeers() if APART else nullcontext():
-                for _ in range(_CUDA_WARMUP_RUNS):
-                    rehearsal()
-            torch.cuda.current_stream().wait_stream(self._stream)
+        alone = WithoutPeers() if APART else nullcontext()
+        with leaving_no_trace(self.device, written), self.recording(), alone:
+            for _ in range(_CUDA_WARMUP_RUNS):
+                rehearsal()
         graph = torch.cuda.CUDAGraph()
+        # thread_local: NCCL's watchdog and a loader's pinning thread may call CUDA meanwhile.
+        capturing = torch.cuda.graph(
+            graph, self._pool, self._stream, capture_error_mode="thread_local"
+        )
         try:
-            # thread_local: NCCL's watchdog and a loader's pinning thread may call CUDA meanwhile.
-            with torch.cuda.graph(
-                graph, self._pool, self._stream, capture_error_mode="thread_local"
-            ):
+            with _no_collection(), capturing:
                 result = whole()
         except RuntimeError as error:
             first = error.__context__ or error  # ending a broken capture raises again
             if is_out_of_memory(first):
                 raise first from None
-            hazard = Hazard(f"CUDA refused it ({str(first).splitlines()[0]})")
+            hazard = Hazard(f"CUDA refused it ({str(first).splitlines()[0]})", location_of(first))
             raise self.refuse(hazard, "capture=compile would work") from error
 
         def replay(keep_alive: Function = whole) -> Any:
@@ -195,6 +215,18 @@ class CudaGraphs(Graphs):
             return result
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph in the middle of a capture breaks that capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def graphs_for(device: torch.device, mode: str, *, compiled: bool) -> Graphs:

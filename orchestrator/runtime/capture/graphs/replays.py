@@ -127,7 +127,9 @@ class Replays:
                 if graph is not shape.graphs[0]:  # the usual outcome is soon tried first
                     shape.graphs.insert(0, shape.graphs.pop(shape.graphs.index(graph)))
                 return graph.recording.result, outputs
-        if (new := self._record(function, shape, batch, writes)) is None:
+        with self._graphs.recording():
+            new = self._record(function, shape, batch, writes)
+        if new is None:
             return self.run(function, batch, key, writes)
         graph = new
         # The recording took eager's branches for this very step, unless a GPU draws otherwise.

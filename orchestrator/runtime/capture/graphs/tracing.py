@@ -59,8 +59,8 @@ class Traced:
 
 def trace(recording: Recording, device: torch.device, *, to_compile: bool) -> Traced:
     """It returns the recording's outputs, then the operands of the guards that are not early."""
-    if recording.unseen_kernel:
-        raise recording.unseen_kernel
+    if hazard := recording.unseen_kernel or recording.host_copy:
+        raise hazard
     operands = [made for guard in recording.guards if not guard.early for made in guard.operands]
     # Compiled code pays for each input, but a write to a part of one would copy the whole.
     together = to_compile and all(storage_around(v.storage) is v.storage for v in recording.written)

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import traceback
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -51,6 +52,13 @@ def current_location() -> Location:
     return library
 
 
+def location_of(error: BaseException) -> Location:
+    """The user's last two lines, if the error came through their code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [(frame.filename, frame.lineno or 0) for frame in frames if is_users(frame.filename)]
+    return tuple(reversed(own[-2:]))
+
+
 @cache
 def _is_library(file: str) -> bool:
     return not file.startswith(_NOT_A_PLACE) or file.startswith(_OPTIMIZERS)
@@ -69,6 +77,14 @@ def shape_depends_on_values(op: OpOverload, args: Any, kwargs: dict[str, Any]) -
     if name == "repeat_interleave":
         return arguments_by_name(op, args, kwargs).get("output_size") is None
     return torch.Tag.dynamic_output_shape in op.tags
+
+
+def copies_from_the_host(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    name = name_of(op).removeprefix("aten::")
+    if name == "_to_copy":
+        return args[0].is_cpu and torch.device(kwargs.get("device") or "cpu").type != "cpu"
+    takes_both = name == "copy_" or name.startswith(("index", "_index_put"))
+    return takes_both and not args[0].is_cpu and any(t.is_cpu for t in tensors_in(args[1]))
 
 
 def unsupported(op: OpOverload, leaves: list[Any]) -> str | None:

@@ -16,7 +16,10 @@ from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
     name_of,
+    pytree,
     real_tensors,
+    returns_an_alias,
+    tensors_in,
     written_by,
 )
 from orchestrator.runtime.backend.trees import Tree
@@ -109,6 +112,7 @@ class _Recorder(TorchDispatchMode):
         self._guards: list[Guard] = []
         self._written: dict[Fixed, None] = {}
         self._unseen_kernel: Hazard | None = None
+        self._host_copy: Hazard | None = None
         self._draws = Draws(device)
         self._made = WeakIdKeyDictionary()
         self._fixed: set[StorageWeakRef] = set()
@@ -128,7 +132,15 @@ class _Recorder(TorchDispatchMode):
         outputs = list(map(self._reference, tree.tensors))
         hollow = Tree(tree.rebuilt(list(map(_hollow, tree.tensors))))
         written = list(self._written)
-        return Recording(self._calls, self._guards, hollow, outputs, written, self._unseen_kernel)
+        return Recording(
+            self._calls,
+            self._guards,
+            hollow,
+            outputs,
+            written,
+            self._unseen_kernel,
+            self._host_copy,
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -138,9 +150,7 @@ class _Recorder(TorchDispatchMode):
         if cause := hazards.unsupported(op, leaves):
             raise Hazard(cause, current_location())
         if op is _ATEN.lift_fresh.default:
-            literal = Literal(repr(args[0].tolist()), args[0].dtype, args[0].clone())
-            call = Call(_ATEN.clone.default, (literal,), {}, current_location(), early=True)
-            return self._add(call, op(*args), _Source.CONSTANT)
+            return self._constant(op(*args))
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if hazards.reads_on_host(op):
             value = op(*args, **kwargs)
@@ -171,8 +181,19 @@ class _Recorder(TorchDispatchMode):
         shape_only = name.endswith("_like") or name.startswith("aten::new_")
         read = [] if shape_only or (random and reads_no_tensor(op, args)) else memories
         source = self._source_of(read)
-        if source and hazards.shape_depends_on_values(op, args, kwargs):
-            raise Hazard(f"a shape depends on the data ({name})", current_location())
+        # A capture can neither wait for a size nor copy from the host, so constants are made ahead.
+        if hazards.shape_depends_on_values(op, args, kwargs):
+            if source:
+                raise Hazard(f"a shape depends on the data ({name})", current_location())
+            if not returns_an_alias(op):
+                return pytree.tree_map_only(Tensor, self._constant, op(*args, **kwargs))
+        if is_accelerator(self._device) and hazards.copies_from_the_host(op, args, kwargs):
+            if not self._source_of([_memory(tensor) for tensor in inputs if tensor.is_cpu]):
+                args = pytree.tree_map_only(Tensor, self._on_the_device, args)
+                return self._run(op, args, kwargs, tensors_in((args, kwargs)))
+            # Not raised yet, since the first run may only be moving a table over for good.
+            cause = "it copies a tensor from the host in every step; keep that on the device"
+            self._host_copy = Hazard(cause, current_location())
         refer = self._refer
         call = Call(op, refer(args), {k: refer(v) for k, v in kwargs.items()}, current_location())
         written = list(written_by(op, args, kwargs))
@@ -197,6 +218,14 @@ class _Recorder(TorchDispatchMode):
         if source and is_accelerator(self._device):
             self._check_stays_on_gpu(call, [*written, *(t for _, t in _tensors_by_path(result))])
         return self._add(call, result, source)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        literal = Literal(repr(tensor.tolist()), tensor.dtype, tensor.clone())
+        call = Call(_ATEN.clone.default, (literal,), {}, current_location(), early=True)
+        return self._add(call, tensor, _Source.CONSTANT)
+
+    def _on_the_device(self, tensor: Tensor) -> Tensor:
+        return self._constant(tensor.to(self._device)) if tensor.is_cpu else tensor
 
     def _source_of(self, memories: list[StorageWeakRef]) -> _Source:
         found = 0

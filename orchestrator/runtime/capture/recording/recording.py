@@ -101,6 +101,8 @@ class Recording:
     written: list[Fixed]
     # Set if a kernel ran behind the dispatcher's back, so that `calls` is not the whole story.
     unseen_kernel: Hazard | None
+    # Set if it copies from the host to a GPU, which a capture cannot do.
+    host_copy: Hazard | None = None
 
     @property
     def operators(self) -> Hashable:
