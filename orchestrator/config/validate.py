@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import ConfigError, suggest
 from orchestrator.core.program import Program
-from orchestrator.core.rules import Rule, checked, rules_of
+from orchestrator.core.rules import Rule, checked, checked_checkpointing, rules_of
 from orchestrator.core.script import TrainingScript
 from orchestrator.core.spec import CaptureOptions, ParallelOptions, Spec
 from orchestrator.core.study import OBJECTIVES
@@ -24,6 +24,7 @@ def validated(resolved: dict[str, Any]) -> Config:
     values = {key: value for key, value in resolved.items() if key in known}
     values["labels"] |= {key: value for key, value in resolved.items() if key not in known}
     config = Config(**checked(Config, values))
+    config.checkpointing = checked_checkpointing(config.checkpointing)
     config.capture = checked(CaptureOptions, config.capture, "capture.")
     config.parallel = checked(ParallelOptions, config.parallel, "parallel.")
     for node in (config.placement.labels, config.env):

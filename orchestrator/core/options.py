@@ -106,6 +106,8 @@ class Precision:
     # None for all.
     devices: tuple[str, ...] | None = None
     tuned: bool = True
+    # From `(model, device)` to notes. It changes layers in place, so no weight has this format.
+    convert: str | None = None
 
     @property
     def is_low(self) -> bool:
@@ -123,7 +125,24 @@ PRECISIONS = Table(
     Precision("tf32", "float32", (5e-3, 3e-2), 2.0**-11, allows_tf32=True, devices=("cuda",)),
     BF16 := Precision("bf16", "bfloat16", (2e-2, 1e-1), 2.0**-8, _AUTOCAST),
     Precision("fp16", "float16", (5e-3, 3e-2), 2.0**-11, _AUTOCAST, scales_loss=True, tuned=False),
+    # Its gradients have two bits of mantissa.
+    Precision(
+        "fp8",
+        "bfloat16",
+        (5e-2, 3e-1),
+        2.0**-4,
+        _AUTOCAST,
+        tuned=False,
+        convert="orchestrator.runtime.model.kernels:to_fp8",
+    ),
 )
+# The members of torch's `SDPBackend`, also by their own names.
+ATTENTIONS = {"math": "MATH"} | {
+    name: f"{kind.upper()}_ATTENTION"
+    for kind in ("flash", "efficient", "cudnn")
+    for name in (kind, f"{kind}_attention")
+}
+SELECTIVE = "selective"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, suggest
+from orchestrator.core.options import SELECTIVE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _FLAGS = {"yes": True, "on": True, "no": False, "off": False}
@@ -72,6 +73,19 @@ class Rule:
         if self.at_most is not None and value > self.at_most:
             return f"must be at most {self.at_most}"
         return None
+
+
+def checked_checkpointing(value: Any) -> bool | float | str:
+    words = _FLAGS | {"true": True, "false": False, "y": True, "n": False, "1": True, "0": False}
+    usual = words.get(str(value).lower(), value)
+    if str(usual).lower() == SELECTIVE:
+        return SELECTIVE
+    if isinstance(usual, int | float) and 0 <= usual <= 1:
+        return bool(usual) if usual in (0, 1) else usual
+    raise ConfigError(
+        f"checkpointing={value}: expected true, false, {SELECTIVE}, or a share of the blocks "
+        "between 0 and 1"
+    )
 
 
 def setting(default: Any, **rule: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.core.options import (
     ACTIVATION_AXES,
+    ATTENTIONS,
     AUTO,
     BF16,
     CAPTURES,
@@ -29,6 +30,7 @@ from orchestrator.core.rules import setting
 
 COLLECTIVES = "orchestrator.workloads.collectives.build"
 SCRIPT = "orchestrator.core.script.TrainingScript"
+_HUGGING_FACE = "orchestrator.workloads.hf.build"
 # The keys of a `_target_` node that are no arguments.
 OF_HYDRA = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 _NOT_MODELS = {
@@ -60,6 +62,15 @@ class LoaderOptions:
 
     workers: int | None = setting(None, at_least=0)
     pin_memory: bool | None = None
+    # To the device. This one is not the DataLoader's.
+    prefetch: bool = False
+
+
+@dataclass
+class Kernels:
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
+    loss_chunk: int | None = setting(None, at_least=1)
 
 
 @dataclass
@@ -71,7 +82,11 @@ class CaptureOptions:
     blocks: bool = setting(False)
 
 
-_LOW_PRECISIONS = [precision.name for precision in PRECISIONS.values() if precision.is_low]
+_LOW_PRECISIONS = [
+    precision.name
+    for precision in PRECISIONS.values()
+    if precision.is_low and not precision.convert
+]
 
 
 @dataclass
@@ -119,7 +134,8 @@ class Spec:
     master_weights: bool = False
     capture: dict[str, Any] = field(default_factory=dict)
     parallel: dict[str, Any] = field(default_factory=dict)
-    checkpointing: bool = False
+    # True, false, "selective", or the share of the blocks.
+    checkpointing: Any = False
     optimizer: dict[str, Any] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)
     clip_grad_norm: float | None = setting(None, above=0)
@@ -137,11 +153,18 @@ class Spec:
     loader: LoaderOptions = field(default_factory=LoaderOptions)
     # Of "optimizer" and "schedule", those that the config names. They replace a Workload's own.
     overrules: list[str] = field(default_factory=list)
+    attention: str = setting(AUTO, choices=(AUTO, *ATTENTIONS))
+    kernels: Kernels = field(default_factory=Kernels)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Spec":
         """A stored row's. Keys that its version did not have take their defaults."""
-        nested = {"measure": Measure, "placement": Placement, "loader": LoaderOptions}
+        nested = {
+            "measure": Measure,
+            "placement": Placement,
+            "loader": LoaderOptions,
+            "kernels": Kernels,
+        }
         return cls(**config | {key: kind(**config.get(key, {})) for key, kind in nested.items()})
 
     @property
@@ -201,7 +224,16 @@ class Spec:
 
     @property
     def loader_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self.loader).items() if value is not None}
+        own = {"workers": self.loader.workers, "pin_memory": self.loader.pin_memory}
+        return {key: value for key, value in own.items() if value is not None}
+
+    @property
+    def kernel_settings(self) -> list[str]:
+        """Those that are not at their defaults, as one types them."""
+        chosen = {f"kernels.{key}": value for key, value in asdict(self.kernels).items()}
+        chosen |= {"attention": self.attention != AUTO and self.attention}
+        chosen |= {"loader.prefetch": self.loader.prefetch}
+        return [f"{key}={str(value).lower()}" for key, value in chosen.items() if value]
 
     @property
     def replicas(self) -> int:
@@ -267,7 +299,29 @@ class Spec:
             return f"master_weights=true needs precision={low}, not {self.precision}"
         if self.mode == "infer" and capture.trains_only:
             return f"capture={capture.name} captures the optimizer's work, and mode=infer has none"
-        return self._illegal_layout()
+        return self._illegal_kernels() or self._illegal_layout()
+
+    def _illegal_kernels(self) -> str | None:
+        kernels, options = self.kernels, self.parallel_options
+        of_a_gpu = {
+            "kernels.cudnn_benchmark": kernels.cudnn_benchmark,
+            "loader.prefetch": self.loader.prefetch,
+        }
+        for key in (key for key, is_set in of_a_gpu.items() if is_set):
+            if self.device != AUTO and not self.on_gpus:
+                return f"{key}=true has no effect without a GPU"
+        if kernels.loss_chunk and (self.mode == "infer" or options.vocab):
+            return "kernels.loss_chunk cannot take mode=infer or parallel.vocab"
+        if kernels.channels_last and self.sharding.shards_parameters:
+            return (
+                "kernels.channels_last=true cannot take parallel=fsdp, whose shards are contiguous"
+            )
+        if self.number_format.convert and options.tensor > 1:
+            return f"precision={self.precision} cannot take parallel.tensor={options.tensor}"
+        if self.number_format.convert and self.capture_mode.replays_whole_step:
+            mode = self.capture_mode.name
+            return f"capture={mode} cannot take precision={self.precision}; use compile"
+        return None
 
     def _illegal_without_a_model(self) -> str | None:
         """A row may not claim a setting that had no effect."""
@@ -278,7 +332,8 @@ class Spec:
             f"capture={self.capture_mode.name}": self.capture_mode is not EAGER,
             f"precision={self.precision}": self.number_format is not FP32 and not passed_on,
             "a parallel layout": self.sharded,
-            "checkpointing=true": self.checkpointing,
+            f"checkpointing={str(self.checkpointing).lower()}": self.checkpointing,
+            **dict.fromkeys(self.kernel_settings, True),
             "data": self.data.get("_target_"),
             "transform": self.transform,
             "loader": self.loader_settings,
@@ -294,6 +349,9 @@ class Spec:
             return (
                 f"precision={self.precision} needs a loss scaler in the script's own loop; use bf16"
             )
+        converts = [f"precision={self.precision}"] if self.number_format.convert else []
+        for asked in (*converts, *self.kernel_settings):
+            return f"{asked} cannot be applied to a script from outside; give a Workload"
         plain, passed_on = Spec(), str(self.workload)
         of_the_loop = ("mode", "batch_size", "accumulation", "clip_grad_norm", "master_weights")
         its_own = {
@@ -365,6 +423,7 @@ _FIRST_KEYS = {
     "measure": "warmup steps repeats pace_seconds",
     "placement": "accelerator labels exclusive",
     "loader": "",
+    "kernels": "",
     "capture": "name mode blocks",
     "parallel": "name tensor pipeline context shard schedule compress bucket_mb rules sequence "
     "vocab find_unused",
@@ -374,6 +433,7 @@ _SCHEMAS = {
     "measure": Measure,
     "placement": Placement,
     "loader": LoaderOptions,
+    "kernels": Kernels,
     "capture": CaptureOptions,
     "parallel": ParallelOptions,
 }
@@ -389,6 +449,9 @@ def without_later_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """As it was before its later keys existed, so that adding a key changes no trial's id."""
     config = {key: dict(value) if key in _SCHEMAS else value for key, value in config.items()}
     config.pop("overrules", None)
+    workload = config.get("workload", {})
+    if workload.get("_target_") == _HUGGING_FACE and workload.get("meta") is False:
+        config["workload"] = {key: value for key, value in workload.items() if key != "meta"}
     for parent, key, default in _LATER_DEFAULTS:
         node = config.get(parent, {}) if parent else config
         if key in node and node[key] == default:

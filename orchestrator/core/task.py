@@ -26,6 +26,8 @@ class Check:
     # For the reference, which stands for so many replicas and draws as so many stages would.
     replicas: int = 1
     stages: int = 1
+    # The reference stands in on a CPU for a trial on a GPU.
+    on_another_device: bool = False
     # Whether each replica keeps its buffers, where DDP would hand it the first one's.
     own_buffers: bool = False
     # The parameters that forward changes, of which each replica needs a copy.

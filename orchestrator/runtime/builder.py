@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orchestrator.core.options import SELECTIVE
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.optimization import Optimization
+from orchestrator.runtime.model.precision import apply_precision
 from orchestrator.runtime.model.recipe import Recipe
-from orchestrator.runtime.model.recompute import recompute
+from orchestrator.runtime.model.recompute import chosen, recompute
 from orchestrator.runtime.parallel.layout import Layout, intercept_functions
 from orchestrator.runtime.parallel.mesh import ParallelDims
 from orchestrator.runtime.parallel.pipeline import StageChannel
@@ -40,7 +42,11 @@ def build(
 ) -> Built:
     """`source` stands for `spec.workload`. The keywords are for plans, whose ranks are fake."""
     intercept_functions(spec)
-    layout = Layout(spec, assembly.build_workload(spec, source), dims, device)
+    workload = assembly.build_workload(spec, source)
+    notes = apply_precision(spec.number_format, workload.model, device)
+    if spec.kernels.cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
+    layout = Layout(spec, workload, dims, device)
     model, mode = layout.model, spec.capture_options.mode
 
     layout.apply_tensor_parallel()
@@ -53,14 +59,15 @@ def build(
     compiled = _modules_to_compile(spec, layout)
     # A split dropout breaks the graph, and Dynamo gives up on a checkpoint with a break inside.
     compiles_first = spec.splits_activations
+    recomputed = chosen(layout.blocks, spec.mode == "train" and spec.checkpointing)
     for block in layout.blocks:
         layout.materialize(block)
         if layout.fsdp:
             layout.fsdp.before_checkpointing(block)
         if block in compiled and compiles_first:
             compile_in_place(block, mode)
-        if spec.checkpointing and spec.mode == "train":
-            recompute(block)
+        if block in recomputed:
+            recompute(block, selective=spec.checkpointing == SELECTIVE)
         if block in compiled and not compiles_first:
             compile_in_place(block, mode)
         if layout.fsdp:
@@ -72,7 +79,7 @@ def build(
     use_ddp &= not spec.capture_mode.replays_whole_step
     shards = ShardedWeights(layout, use_ddp=use_ddp) if spec.sharded else None
     optimization = Optimization(spec, layout.workload, shards.stand_ins if shards else None)
-    layout.notes += optimization.notes
+    layout.notes += notes + optimization.notes
     recipe = Recipe(
         model=model,
         loss=layout.loss,

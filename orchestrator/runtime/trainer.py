@@ -13,6 +13,7 @@ from orchestrator.runtime.backend.device import Stepping, T
 from orchestrator.runtime.builder import build
 from orchestrator.runtime.model import assembly
 from orchestrator.runtime.model.feed import Data, Feed, to_device
+from orchestrator.runtime.model.prefetch import Prefetched
 from orchestrator.runtime.parallel.mesh import ParallelDims, set_current_dims
 
 
@@ -49,7 +50,10 @@ class Trainer:
 
     @cached_property
     def feed(self) -> Feed:
-        return self.new_feed()
+        return self._ahead(self.new_feed())
+
+    def _ahead(self, feed: Feed) -> Feed:
+        return Prefetched(feed, self.device) if self.spec.loader.prefetch else feed
 
     def new_feed(self, start: int = 0) -> Feed:
         """This replica's data, from that step on."""
@@ -61,7 +65,7 @@ class Trainer:
     def rewound(self, step: int) -> Iterator[None]:
         """Feeds the batches from `step` again. The schedule waits, since it may have an end."""
         place = self.feed, self.steps_taken, self.schedule
-        self.feed, self.steps_taken, self.schedule = self.new_feed(step), step, None
+        self.feed, self.steps_taken, self.schedule = self._ahead(self.new_feed(step)), step, None
         try:
             yield
         finally:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
 from orchestrator.core.workload import Workload
+from orchestrator.workloads.hf_checkpoint import Checkpoint
 
 # In order of preference, where the checkpoint does not say. BERT is a causal model too.
 _TASKS = {
@@ -34,13 +35,20 @@ def build(
     seq_len: int,
     image_size: int | None,
     config: dict[str, Any],
+    meta: bool = False,
 ) -> Workload:
     transformers = _import_transformers()
     settings = _load_config(transformers, str(name), config)
     chosen = _choose_task(transformers, settings, task)
     auto = getattr(transformers, _TASKS[chosen][0])
     # Always fp32, whatever the checkpoint's type: `precision` decides the rest.
-    if pretrained and torch.empty(0).untyped_storage().device.type != "meta":  # a plan needs none
+    pretrained &= torch.empty(0).untyped_storage().device.type != "meta"  # a plan needs no weights
+    init = None
+    if meta:
+        with torch.device("meta"):
+            model = auto.from_config(settings, dtype=torch.float32)
+        init = _initialiser(model, Checkpoint(str(name), model) if pretrained else None)
+    elif pretrained:
         model = auto.from_pretrained(str(name), config=settings, dtype=torch.float32).train()
     else:
         model = auto.from_config(settings, dtype=torch.float32)
@@ -49,16 +57,34 @@ def build(
         return model(**batch).loss
 
     if chosen == "image-classification":
-        return Workload(model, partial(_images, settings, image_size), loss)
+        return Workload(model, partial(_images, settings, image_size), loss, init=init)
     return Workload(
         model,
         _token_batches(settings, chosen, seq_len),
         loss,
         tokens_per_sample=seq_len,
+        init=init,
         heads=getattr(
             settings, "num_key_value_heads", getattr(settings, "num_attention_heads", None)
         ),
     )
+
+
+def _initialiser(model: Any, checkpoint: Checkpoint | None) -> Callable[[torch.nn.Module], None]:
+    # Each module is set by the innermost model around it, as transformers does.
+    owners = {
+        module: owner
+        for owner in model.modules()
+        if hasattr(owner, "_init_weights")
+        for module in owner.modules()
+    }
+
+    def init(module: torch.nn.Module) -> None:
+        owners[module]._init_weights(module)  # a checkpoint lacks tables such as rotary angles
+        if checkpoint:
+            checkpoint.load(module)
+
+    return init
 
 
 def _import_transformers() -> Any:

@@ -27,3 +27,8 @@ def test_a_timed_trial_keeps_its_row_and_its_mfu_without_room_for_an_eager_pass(
     notes = "\n".join(trial.notes)
     assert f"analysing its step failed (rank {ranks - 1}: OutOfMemoryError" in notes
     assert "no memory to record the step again" in notes
+
+
+def test_a_workload_that_asks_for_tf32_gets_fp32_and_a_note(trials):
+    assert set(trials["tf32"].losses) == {0.0}
+    assert any("sweep precision=tf32" in note for note in trials["tf32"].notes)

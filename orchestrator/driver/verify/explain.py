@@ -122,7 +122,8 @@ def _changes(spec: Spec) -> str:
         f"precision={spec.precision}": spec.number_format is not FP32,
         f"world_size={spec.world_size}": spec.world_size > 1,
         f"parallel={spec.sharding.name}": spec.sharding.name != spec.on_one_rank().sharding.name,
-        "checkpointing=true": spec.checkpointing,
+        f"checkpointing={str(spec.checkpointing).lower()}": spec.checkpointing,
+        **dict.fromkeys(spec.kernel_settings, True),
         f"transform._target_={spec.transform.get('_target_')}": spec.transform,
     }
     return " or ".join(setting for setting, is_set in changed.items() if is_set)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.core.options import CPU, EAGER, FP32
-from orchestrator.core.spec import LoaderOptions, Measure, Spec
+from orchestrator.core.options import AUTO, CPU, EAGER, FP32
+from orchestrator.core.spec import Kernels, LoaderOptions, Measure, Spec
 
 
 class Pair(NamedTuple):
@@ -17,7 +17,7 @@ class Pair(NamedTuple):
 
 def is_reference(spec: Spec) -> bool:
     plain = spec.capture_mode is EAGER and spec.number_format is FP32
-    plain = plain and not (spec.checkpointing or spec.transform)
+    plain = plain and not (spec.checkpointing or spec.transform or spec.kernel_settings)
     if spec.kind == "script":
         return plain and not spec.loader_settings
     return plain and spec.world_size == 1 and not spec.sharded
@@ -29,6 +29,7 @@ def reference_of(spec: Spec) -> Spec:
     A script stays on its own ranks, and is the trial that a sweep has of it untouched.
     """
     spec = replace(spec, precision=FP32.name, checkpointing=False, transform={})
+    spec = replace(spec, attention=AUTO, kernels=Kernels())
     if spec.kind == "script":
         return replace(spec.captured_as(EAGER), loader=LoaderOptions())
     return replace(
@@ -38,6 +39,7 @@ def reference_of(spec: Spec) -> Spec:
         nodes=None,
         placement=replace(spec.placement, exclusive=False),
         master_weights=False,
+        loader=replace(spec.loader, prefetch=False),
         measure=Measure(),
         peak_tflops=None,
         labels={},
@@ -47,6 +49,7 @@ def reference_of(spec: Spec) -> Spec:
 def in_fp32(spec: Spec) -> Spec | None:
     """A coarser trial's layout and capture in fp32, less any compiling, if that is no reference."""
     plain = spec.captured_as(EAGER) if spec.compiles else spec
+    plain = replace(plain, attention=AUTO)  # some back ends take only low precisions
     parallel = spec.parallel | ({"compress": "none"} if spec.parallel_options.wire else {})
     parallel |= {"reduce": FP32.name} if "reduce" in parallel else {}
     exact = replace(plain, precision=FP32.name, master_weights=False, parallel=parallel)

@@ -94,6 +94,8 @@ class Verification:
         too_large = None
         for pair in pairs_for(self._timed):
             self._pair = pair
+            elsewhere = pair.reference.device != pair.trial.device
+            self._theirs = replace(self._theirs, on_another_device=elsewhere)
             try:
                 expected = yield from self._reference()
             except NoVerdict as error:
@@ -113,7 +115,9 @@ class Verification:
         """Makes the two sides alike. Returns whether the reference has to run again for that."""
         spec, before = self._pair.trial, self._theirs
         if expected["random"]:
-            if spec.splits_activations or spec.device != self._pair.reference.device:
+            # A mask is drawn in the order of its tensor's memory.
+            differs = spec.splits_activations or spec.kernels.channels_last
+            if differs or spec.device != self._pair.reference.device:
                 self._ours = replace(self._ours, dropout="none")
             elif spec.on_gpus:
                 self._ours = replace(self._ours, dropout="outside kernels")

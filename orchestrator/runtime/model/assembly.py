@@ -14,7 +14,7 @@ from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import loader_with
 from orchestrator.runtime.model.feed import sample_batch
-from orchestrator.runtime.model.loading import loader_changes
+from orchestrator.runtime.model.loading import bare_loader, loader_changes
 from orchestrator.runtime.model.targets import call_target, resolve_target
 
 # A workload, or a function that makes one.
@@ -38,6 +38,9 @@ def build_workload(spec: Spec, source: Source | None = None) -> Workload:
         )
     if spec.data.get("_target_"):
         workload = replace(workload, batch=None, data=_dataset(spec))
+    if workload.data is not None and not isinstance(workload.data, DataLoader):
+        pinned = torch.accelerator.is_available() and spec.on_gpus  # a plan may have none
+        workload = replace(workload, data=bare_loader(workload.data, pinned=pinned))
     if spec.loader_settings:
         workload = replace(workload, data=_loader(workload, spec))
     if spec.transform:
@@ -90,7 +93,8 @@ def _loader(workload: Workload, spec: Spec) -> DataLoader[Any]:
     loader = workload.data
     if not isinstance(loader, DataLoader):
         raise InvalidTrial(
-            f"loader.{next(iter(spec.loader_settings))} needs a Workload whose data is a DataLoader"
+            f"loader.{next(iter(spec.loader_settings))} needs a Workload whose data is a dataset "
+            "or a DataLoader"
         )
     return loader_with(loader, **loader_changes(loader, spec.loader))
 

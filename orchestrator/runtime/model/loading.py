@@ -17,10 +17,18 @@ _HOST = torch.device("cpu")
 # A sampler draws from generators that are seeded for it once in so many batches.
 _READ_AHEAD = 64
 # For each worker, as in torch.
+_BARE = "is_around_a_bare_dataset"
 _BATCHES_AHEAD = 2
 
 # A batch's number in the series, and what the sampler gave for it.
 Order = Iterator[tuple[int, Any]]
+
+
+def bare_loader(dataset: Any, *, pinned: bool = False) -> DataLoader[Any]:
+    """For a dataset that came without one."""
+    loader = DataLoader(dataset, drop_last=True, pin_memory=pinned)
+    setattr(loader, _BARE, True)
+    return loader
 
 
 def loader_changes(loader: DataLoader[Any], options: LoaderOptions) -> dict[str, Any]:
@@ -47,8 +55,8 @@ class Loader:
     """All of the user's loader stays, but for its batch size where it has one."""
 
     def __init__(self, data: Any, size: int, seed: int) -> None:
-        self._is_bare = not isinstance(data, DataLoader)
-        self._loader: Any = DataLoader(data, drop_last=True) if self._is_bare else data
+        self._loader: Any = data if isinstance(data, DataLoader) else bare_loader(data)
+        self._is_bare = hasattr(self._loader, _BARE)
         self._size, self._seed = size, seed
         self.has_workers = self._loader.num_workers > 0
         self.notes: dict[str, None] = {}

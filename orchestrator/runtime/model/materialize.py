@@ -1,4 +1,4 @@
-"""Gives values to a model that was built on `meta`, a few modules at a time."""
+"""Gives a model that was built on `meta` its values on the device, a few modules at a time."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,9 +14,13 @@ class Materializer:
     """Each module is seeded by its path, so the weights are the same in every layout."""
 
     def __init__(
-        self, model: nn.Module, init: Callable[[nn.Module], None] | None, seed: int
+        self,
+        model: nn.Module,
+        init: Callable[[nn.Module], None] | None,
+        seed: int,
+        device: torch.device,
     ) -> None:
-        self._init, self._seed = init, seed
+        self._init, self._seed, self._device = init, seed, device
         self._paths = {module: path for path, module in model.named_modules()}
         self.needed = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
         # So that tied weights stay tied.
@@ -26,7 +30,9 @@ class Materializer:
         allocated = [module for module in modules if self._allocate(module)]
         for module in allocated:
             path = self._paths[module]
-            seeds.seed_host(seeds.derive("init", self._seed, path))
+            seeds.seed_libraries(seed := seeds.derive("init", self._seed, path))
+            for generator in seeds.generators(self._device):
+                generator.manual_seed(seed)
             with torch.no_grad():
                 for name in ("reset_parameters", "_reset_parameters"):
                     getattr(module, name, lambda: None)()
@@ -45,9 +51,9 @@ class Materializer:
             if tensor not in self._made:
                 # NaN, so that a tensor that nothing initialises cannot pass for a weight.
                 start = torch.nan if tensor.is_floating_point() else 0
-                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).fill_(
-                    start
-                )
+                made = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device
+                ).fill_(start)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 self._made[tensor] = (
                     nn.Parameter(made, tensor.requires_grad) if is_parameter else made

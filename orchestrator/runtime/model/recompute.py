@@ -4,8 +4,8 @@ Torch sees to that only for its own generators. Batch norm would count each batc
 spectral norm would give backward other weights than forward had.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import buffer_tables, write_count
+from orchestrator.runtime.model.recompute_selectively import Keeping, Reusing, for_the_compiler
 
 # Larger buffers are mostly constants, such as masks, and are copied only once seen to move.
 _ALWAYS_COPIED = 2**16
@@ -22,29 +23,39 @@ _ALWAYS_COPIED = 2**16
 _Saved = list[tuple[dict[str, Any], str, Tensor]]
 
 
-def recompute(block: nn.Module) -> None:
+def chosen(blocks: Sequence[nn.Module], checkpointing: bool | float | str) -> Sequence[nn.Module]:
+    """Of a share, the first: their activations are the ones that would be held longest."""
+    if isinstance(checkpointing, float):
+        return blocks[: max(1, round(checkpointing * len(blocks)))]
+    return blocks if checkpointing else []
+
+
+def recompute(block: nn.Module, *, selective: bool = False) -> None:
     """In place, so that parameters keep their names and the user's code its attributes."""
-    block.forward = recomputing_forward(block)
+    block.forward = recomputing_forward(block, selective=selective)
 
 
-def recomputing_forward(block: nn.Module) -> Callable[..., Any]:
-    return partial(_checkpointed, _Buffers(block), block.forward)
+def recomputing_forward(block: nn.Module, *, selective: bool = False) -> Callable[..., Any]:
+    return partial(_checkpointed, _Buffers(block), block.forward, selective)
 
 
 def _checkpointed(
-    buffers: "_Buffers", forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    buffers: "_Buffers", forward: Callable[..., Any], selective: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     args, kwargs = tuple(map(_unless_cache, args)), {k: _unless_cache(v) for k, v in kwargs.items()}
     if torch.compiler.is_dynamo_compiling():  # it takes writes out of what it recomputes
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        policy: dict[str, Any] = {"context_fn": for_the_compiler} if selective else {}
+        return checkpoint(forward, *args, use_reentrant=False, **policy, **kwargs)
     saved, draws, runs = buffers.save(), seeds.library_states(), 0
+    keeping = Keeping() if selective else None
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal runs
         runs += 1
-        with buffers.watched() if runs == 1 else _as_before(saved, draws):
+        kept = nullcontext() if keeping is None else keeping if runs == 1 else Reusing(keeping)
+        with buffers.watched() if runs == 1 else _as_before(saved, draws), kept:
             return forward(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False, **kwargs)

@@ -50,7 +50,7 @@ def _settings_of(spec: Spec) -> dict[str, str | None]:
     found = {
         f"capture={spec.capture_mode.name}": (spec.capture_mode is not EAGER, None),
         f"precision={spec.precision}": (spec.number_format is not FP32, "coarser rounding"),
-        "checkpointing=true": (spec.checkpointing, None),
+        f"checkpointing={str(spec.checkpointing).lower()}": (spec.checkpointing, None),
         f"transform._target_={spec.transform.get('_target_')}": (spec.transform, "other code"),
         f"loader.workers={spec.loader.workers}": (spec.loader.workers is not None, workers),
         "loader.pin_memory": (spec.loader.pin_memory is not None, None),

@@ -9,19 +9,20 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.core.errors import ConfigError
-from orchestrator.core.options import PRECISIONS
-from orchestrator.core.rules import Rule, rules_of
+from orchestrator.core.options import PRECISIONS, SELECTIVE
+from orchestrator.core.rules import Rule, checked_checkpointing, rules_of
 from orchestrator.core.spec import CaptureOptions, Spec
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.capture.modes.compile import compile_in_place
 from orchestrator.runtime.capture.step import Step, step_for
 from orchestrator.runtime.model.blocks import find_blocks
 from orchestrator.runtime.model.recipe import Recipe
-from orchestrator.runtime.model.recompute import recompute
+from orchestrator.runtime.model.recompute import chosen, recompute
 
 # TF32 is a switch of the whole process, which is the user's to set.
 _PRECISION = Rule(
-    choices=[p.name for p in PRECISIONS.values() if not p.allows_tf32], optional=False
+    choices=[p.name for p in PRECISIONS.values() if not (p.allows_tf32 or p.convert)],
+    optional=False,
 )
 
 
@@ -34,7 +35,7 @@ def capture_step(
     precision: str = "fp32",
     clip_grad_norm: float | None = None,
     master_weights: bool = False,
-    checkpointing: bool = False,
+    checkpointing: bool | float | str = False,
     compile_mode: str = "default",
     compile_blocks: bool = False,
     group: dist.ProcessGroup | None = None,
@@ -69,8 +70,9 @@ def capture_step(
     if spec.compiles:
         inductor.use_the_sweeps_cache()
     if checkpointing and optimizer is not None:
-        for block in find_blocks(model, None, "checkpointing=True"):
-            recompute(block)
+        kind = checked_checkpointing(checkpointing)
+        for block in chosen(find_blocks(model, None, f"checkpointing={kind!r}"), kind):
+            recompute(block, selective=kind == SELECTIVE)
     by_blocks = compile_blocks and spec.compiles and not spec.capture_mode.replays_whole_step
     if by_blocks:
         for block in find_blocks(model, None, "compile_blocks=True"):

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from orchestrator.core.errors import InvalidTrial
 from orchestrator.runtime.backend import seeds
 from orchestrator.runtime.backend.torch_private import has_values, local, real_tensors
 from orchestrator.runtime.capture.recording.hazards import Hazard, current_location
@@ -74,7 +75,10 @@ def _drop(plain: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
             return plain(input, *args, **kwargs)
         if masks.replayed:
             cause = "a dropout of split activations needs a seed for each rank in every step"
-            raise Hazard(cause, current_location())
+            raise InvalidTrial(
+                f"this step cannot be replayed: {Hazard(cause, current_location())}. "
+                "Use capture=compile or capture=harvest"
+            )
         # Drawn from the shared stream, which checkpointing winds back.
         seed = seeds.derive(int(torch.randint(2**62, (), device="cpu")), *places)
         with seeds.preserved(input.device):

@@ -1,7 +1,7 @@
 """The steps that lay one replica's model out over its ranks. builder.py puts them in order."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.core.options import ACTIVATION_AXES
+from orchestrator.core.options import ACTIVATION_AXES, AUTO
 from orchestrator.core.spec import Spec
 from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.torch_private import BATCH_NORMS, local, move_own_tensors
 from orchestrator.runtime.capture.recording import peers
 from orchestrator.runtime.capture.step import mean
-from orchestrator.runtime.model import assembly
+from orchestrator.runtime.model import assembly, kernels
 from orchestrator.runtime.model.blocks import find_blocks, members
+from orchestrator.runtime.model.chunked_loss import ChunkedLoss, output_layer
 from orchestrator.runtime.model.feed import sample_batch, to_device
 from orchestrator.runtime.model.materialize import Materializer
 from orchestrator.runtime.model.precision import computing_in
@@ -99,13 +100,19 @@ class Layout:
         self.pipeline: Pipeline | None = None
         self._masks: SplitMasks | None = None
         self._options = spec.parallel_options
-        self._materializer = Materializer(model, workload.init, spec.seed)
+        self._materializer = Materializer(model, workload.init, spec.seed, device)
         self._forward = assembly.forward_of(workload, spec)
         self.returns_loss = self._forward is workload.loss
         self.loss = self._whole_result if spec.sharded else self._forward
+        # The output layer, if its logits are computed in chunks.
+        self._head = None
+        if tokens := spec.kernels.loss_chunk:
+            self._head = output_layer(model)
+            self.loss = ChunkedLoss(self.loss, self._head, tokens)
         self._flows: dict[tuple[nn.Module, ...], Flow] = {}
         # This stage's.
-        self.blocks = self._blocks()
+        self.blocks = [block for block in self._blocks() if self._head not in set(block.modules())]
+        self._check_kernels()
         # What has to be known of the whole model is found out before any of it is split.
         self._cuts = self.cuts(count) if (count := spec.degree("pipeline")) > 1 else None
         if spec.sharding.shards_parameters:
@@ -114,7 +121,7 @@ class Layout:
             self.notes += self.fsdp.notes
 
     def apply_tensor_parallel(self) -> None:
-        splitting = Splitting(self.spec, self.workload, self.dims, self.device)
+        splitting = Splitting(self.spec, self.workload, self.dims, self.device, self._head)
         flow = partial(self._flow, self.blocks)
         splitting.apply(flow, self.loss, has_values=not self._materializer.needed)
         self.tensor, self.partial_names = splitting.tensor, splitting.partial_names
@@ -162,6 +169,7 @@ class Layout:
         if not self.spec.sharded:
             self._materializer.fill(self.model.modules())
             self.model.to(self.device)
+            self._format(self.model.modules())
             return
         inside = {module for block in self.blocks for module in block.modules()}
         self._place([module for module in self.model.modules() if module not in inside])
@@ -172,7 +180,13 @@ class Layout:
 
     def finish(self) -> None:
         spec = self.spec
-        if spec.sharded or spec.checkpointing or spec.master_weights or spec.capture_options.blocks:
+        if (
+            spec.sharded
+            or spec.checkpointing
+            or spec.master_weights
+            or spec.capture_options.blocks
+            or self._head
+        ):
             _LAID_OUT.add(self.model)
         if axes := [axis for axis in ACTIVATION_AXES if spec.degree(axis) > 1]:
             groups = [self.dims.whole.get_group(axis) for axis in axes]
@@ -194,6 +208,7 @@ class Layout:
         with (
             self.attention.in_step() if self.attention else nullcontext(),
             self._masks.in_step() if self._masks else nullcontext(),
+            kernels.running(self.spec),
         ):
             result = step(*batches)
         if self.spec.mode == "train" or not self.returns_loss:
@@ -233,7 +248,8 @@ class Layout:
     def _blocks(self) -> list[nn.Module]:
         spec = self.spec
         needs = {
-            "checkpointing=true": spec.checkpointing and spec.mode == "train",
+            f"checkpointing={str(spec.checkpointing).lower()}": spec.checkpointing
+            and spec.mode == "train",
             "capture.blocks=true": spec.capture_options.blocks,
             "parallel.sequence=true": self._options.sequence and self._options.tensor > 1,
             "parallel.context": spec.degree("context") > 1,
@@ -241,6 +257,25 @@ class Layout:
         for key in (key for key, needed in needs.items() if needed):
             return find_blocks(self.model, self.workload.blocks, key)
         return list(self.workload.blocks or members(self.model))
+
+    def _check_kernels(self) -> None:
+        """A row may not claim a setting that had no effect."""
+        spec, modules = self.spec, list(self.model.modules())
+        if spec.kernels.channels_last and not kernels.convolutions_in(modules):
+            raise InvalidTrial("kernels.channels_last=true has no effect: there is no nn.Conv2d")
+        is_convolution = (name.startswith("aten::convolution") for name in self._operators())
+        if spec.kernels.cudnn_benchmark and not any(is_convolution):
+            raise InvalidTrial(
+                "kernels.cudnn_benchmark=true has no effect: there is no convolution"
+            )
+        if spec.attention != AUTO and not any(map(kernels.is_attention, self._operators())):
+            raise InvalidTrial(
+                f"attention={spec.attention} has no effect: the model never calls "
+                "scaled_dot_product_attention"
+            )
+
+    def _operators(self) -> Iterator[str]:
+        yield from self._flow(self.blocks).operators
 
     def _flow(self, blocks: Sequence[nn.Module]) -> Flow:
         spec, device = self.spec, self.device
@@ -251,7 +286,7 @@ class Layout:
             return to_device(sample_batch(self.workload, size), device)
 
         if (key := tuple(blocks)) not in self._flows:
-            with computing_in(spec.number_format, device, cache_casts=False):
+            with computing_in(spec.number_format, device, cache_casts=False), kernels.running(spec):
                 self._flows[key] = flow = survey(
                     self.model, self._forward, batch, blocks, device, trains=spec.mode == "train"
                 )
@@ -266,3 +301,8 @@ class Layout:
             move_own_tensors(module, self.device)
         if self.tensor and self._materializer.needed:
             self.tensor.slice(modules)
+        self._format(modules)
+
+    def _format(self, modules: Iterable[nn.Module]) -> None:
+        if self.spec.kernels.channels_last:
+            kernels.to_channels_last(modules)

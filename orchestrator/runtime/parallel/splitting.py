@@ -24,8 +24,15 @@ from orchestrator.runtime.parallel.tensor import TensorParallel
 
 class Splitting:
     def __init__(
-        self, spec: Spec, workload: Workload, dims: ParallelDims, device: torch.device
+        self,
+        spec: Spec,
+        workload: Workload,
+        dims: ParallelDims,
+        device: torch.device,
+        chunked: nn.Module | None,
     ) -> None:
+        """`chunked` is the output layer, if the loss computes that itself."""
+        self._chunked = chunked
         self._spec, self._workload, self._dims, self._device = spec, workload, dims, device
         self._model, self._options = workload.model, spec.parallel_options
         self.tensor: TensorParallel | None = None
@@ -87,6 +94,7 @@ class Splitting:
         inferred = []
         if not (rules or self._dims.asked_for):  # if it has asked, the workload shards itself
             left_out = {model.get_submodule(head)} if head else set()
+            left_out |= {self._chunked} if self._chunked else set()
             left_out |= self.experts.modules if self.experts else set()
             inferred = pairs.find_pairs(model, flow(), degree, left_out)
             rules = pairs.rules_for(model, inferred)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.core.options import FP32, PRECISIONS
+from orchestrator.core.options import FP32, PRECISIONS, SELECTIVE
 from orchestrator.core.spec import Spec
 from orchestrator.host.patching import replaced
 from orchestrator.runtime.backend import inductor
@@ -32,7 +32,7 @@ from orchestrator.runtime.model.assembly import transformed
 from orchestrator.runtime.model.blocks import members
 from orchestrator.runtime.model.loading import loader_changes
 from orchestrator.runtime.model.precision import dtype_of
-from orchestrator.runtime.model.recompute import recomputing_forward
+from orchestrator.runtime.model.recompute import chosen, recomputing_forward
 from orchestrator.runtime.script.captured import CapturedModule
 from orchestrator.runtime.script.tail import Tail
 
@@ -142,7 +142,10 @@ class Settings:
             "capture": (mode.compiles or mode.replays_whole_step) and (mode.name, no_call),
             "precision": spec.number_format is not FP32 and (spec.precision, no_call),
             "checkpointing": spec.checkpointing
-            and ("true", "the model has no nn.Sequential or nn.ModuleList of blocks"),
+            and (
+                str(spec.checkpointing).lower(),
+                "the model has no nn.Sequential or nn.ModuleList of blocks",
+            ),
             "transform": spec.transform and (spec.transform["_target_"], no_call),
         }
         for key, reason in missing.items():
@@ -232,7 +235,11 @@ class _Module:
             self._inner = partial(call_module, model)
 
     def _checkpoint(self) -> None:
-        self._forwards = {block: recomputing_forward(block) for block in members(self._module)}
+        kind = self._spec.checkpointing
+        self._forwards = {
+            block: recomputing_forward(block, selective=kind == SELECTIVE)
+            for block in chosen(members(self._module), kind)
+        }
         if self._forwards:
             self._settings.applied.add("checkpointing")
 
@@ -256,7 +263,7 @@ class _Module:
         casts = torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if casts else self._parameters[0].dtype
         for precision in PRECISIONS.values():
-            if precision.is_low and dtype_of(precision) == dtype:
+            if precision.is_low and not precision.convert and dtype_of(precision) == dtype:
                 self._settings.own_precision = precision.name
 
     def _begin_capturing(self) -> None:

@@ -15,6 +15,7 @@ from orchestrator.runtime.backend.torch_private import (
     base_of,
     has_values,
     local,
+    name_of,
     real_tensors,
     returns_an_alias,
     tensors_in,
@@ -123,6 +124,7 @@ class Watcher(TorchDispatchMode):
         return self.on_device(value) if isinstance(value, Tensor) and value in self._own else value
 
     def _classify(self, op: Any, args: Any, kwargs: dict[str, Any], like: Activation) -> None:
+        self.flow.operators.add(name_of(op))
         if torch.Tag.nondeterministic_seeded in op.tags:
             like.is_unsteady = True
             # Every stage makes the draws before the first block alike.

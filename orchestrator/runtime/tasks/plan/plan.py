@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from orchestrator.core.collectives import Collectives, busiest
 from orchestrator.core.errors import InvalidTrial
-from orchestrator.core.options import BF16, EAGER, CaptureMode
+from orchestrator.core.options import AUTO, BF16, EAGER, CaptureMode
 from orchestrator.core.reports import PlanReport
 from orchestrator.core.spec import Spec
 from orchestrator.runtime.backend import failures
@@ -27,6 +27,7 @@ from orchestrator.runtime.flops.counter import FlopCount
 from orchestrator.runtime.instruments.memory import split
 from orchestrator.runtime.instruments.step_flops import count_micro_batch, uncounted_note
 from orchestrator.runtime.instruments.traffic import Traffic
+from orchestrator.runtime.model import kernels
 from orchestrator.runtime.model.feed import sample_batch
 from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.layout import Layout
@@ -42,6 +43,8 @@ def plan(spec: Spec) -> PlanReport:
     # fp16 has bf16's sizes, and a loss scaler that looks at values.
     precision = BF16.name if spec.number_format.scales_loss else spec.precision
     eager = replace(spec.captured_as(EAGER), precision=precision)
+    if spec.on_gpus and spec.attention not in (AUTO, "math"):  # the fused ones hold alike
+        eager = replace(eager, attention=AUTO)
     stages, meta = [], None
     if spec.sharded:
         for rank in range(0, spec.world_size, spec.world_size // spec.degree("pipeline")):
@@ -67,9 +70,12 @@ def plan(spec: Spec) -> PlanReport:
 def _as_rank(spec: Spec, rank: int) -> Iterator[tuple[ParallelDims, Allocations]]:
     join_fake_group(rank, spec.world_size)
     set_current_dims(dims := ParallelDims(spec, "cpu"))
-    kernels = GpuKernels() if spec.on_gpus else nullcontext()
     try:
-        with kernels, fake_tensors(), Allocations() as memory:
+        with (
+            GpuKernels() if spec.on_gpus else nullcontext(),
+            fake_tensors(),
+            Allocations() as memory,
+        ):
             yield dims, memory
     except Exception as error:
         if not failures.needs_values(error):
@@ -90,7 +96,8 @@ def _whole(spec: Spec, capture: CaptureMode) -> tuple[FlopCount, int, dict[str, 
             for parameter in recipe.trained():
                 parameter.grad = torch.zeros_like(parameter)
         memory.restart()
-        count = count_micro_batch(recipe, fresh(batch))
+        with kernels.running(spec):
+            count = count_micro_batch(recipe, fresh(batch))
         peak, traffic = memory.restart(), Traffic()
         if recipe.optimizer is not None and not spec.sharded:
             cast(EagerUpdate, built.step.update).step()

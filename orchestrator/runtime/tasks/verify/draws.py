@@ -35,6 +35,12 @@ def turn_dropout_off(*, only_in_attention: bool) -> None:
         intercept(name, identity)
 
 
+def draw_in_logical_order() -> None:
+    """Noise for a channels-last tensor would get the same numbers in other places."""
+    for name in ("rand_like", "randn_like"):
+        setattr(torch, name, partial(getattr(torch, name), memory_format=torch.contiguous_format))
+
+
 def turn_recurrent_dropout_off(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.RNNBase):

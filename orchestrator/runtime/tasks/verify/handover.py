@@ -33,6 +33,7 @@ class FirstWeights:
 
     def __init__(self, task: Task) -> None:
         self._node, self._check = task.spec.workload, task.check
+        self._on_another_device = task.check.on_another_device
         self.digest = ""
         self.packed: str | None = None
         # Before the seeding, as in a timed run: importing may draw random numbers.
@@ -42,6 +43,8 @@ class FirstWeights:
         workload, check = targets.call_target("workload", self._node), self._check
         named = [*workload.model.named_parameters(), *workload.model.named_buffers()]
         tensors = {name: tensor.detach() for name, tensor in named if _is_plain(tensor)}
+        if self._on_another_device and any(tensor.is_meta for _, tensor in named):
+            raise OrchestratorError("a model on meta gets other first weights on a CPU")
         for name, given in unpacked(check.weights).items() if check.weights else ():
             tensors[name].copy_(given)
         self.digest = digest_of([tensor.flatten()[:_SAMPLED] for tensor in tensors.values()])

@@ -22,6 +22,8 @@ class Side:
             self._in_fp32 = draws.DrawsInFp32(dropout_too=spec.on_gpus)
         if check.draws_as_reference and spec.compiles:
             inductor.draw_random_numbers_as_eager()
+        if check.dropout == "none":
+            draws.draw_in_logical_order()
         if check.dropout != "all":
             draws.turn_dropout_off(only_in_attention=check.dropout != "none")
         self.first_weights = FirstWeights(task)
