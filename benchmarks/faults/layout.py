@@ -8,7 +8,8 @@ from orchestrator import Workload
 from orchestrator.runtime.capture import buckets
 from orchestrator.runtime.capture.update.eager import EagerUpdate
 from orchestrator.runtime.capture.update.static import StaticUpdate
-from orchestrator.runtime.parallel import collectives, tensor
+from orchestrator.runtime.parallel import collectives, cuts, stage, tensor
+from orchestrator.runtime.parallel.fsdp import Fsdp
 from orchestrator.runtime.parallel.shards import ShardedWeights
 
 from .registry import (
@@ -67,11 +68,14 @@ class _Skipping(Net):
 
 @fault(**split(pipeline=2))
 def skip_connection_cut():
+    """Only the block's argument crosses, and the skip connection gets zeros."""
+    stage._overwrite = lambda placeholder, arrived: placeholder.zero_()
     return classifier(_Skipping(lambda: nn.Dropout(0.1)))
 
 
 @fault(**split(pipeline=2))
 def auxiliary_loss_cut():
+    wrap(cuts, "_crossing", lambda plain, *given: [a for a in plain(*given) if not a.is_hidden])
     model, sizes = Net(), {}
     for number, block in enumerate(model.blocks):
         block[0].register_forward_hook(lambda _, __, y, n=number: sizes.update({n: y.square()}))
@@ -143,4 +147,5 @@ class _Centred(nn.Module):
 
 @fault(**split("fsdp"))
 def frozen_weight_stands_still():
+    Fsdp._names_left_whole = lambda fsdp, blocks, flow: set()
     return classifier(Net(_Centred))
