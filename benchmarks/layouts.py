@@ -1,4 +1,4 @@
-"""DDP, ZeRO and FSDP against hand-written torchrun scripts, FSDP's memory, and planned traffic."""
+"""Layouts against hand-written torchrun scripts, FSDP's memory, and planned traffic."""
 
 import sys
 
@@ -8,21 +8,32 @@ from harness.turns import in_turns, wait_for_the_script
 
 import orchestrator
 
-ROUNDS = 50
+CASES = ("ddp", "zero1", "fsdp", "tensor", "fsdp-fused", "tensor-fused")
+ROUNDS, FUSED_ROUNDS = 50, 15
 
 
-def build(address):
+def build(address, case):
     wait_for_the_script(address)
-    return peer.workload()
+    return peer.workload(case)[0]
 
 
-def step_time(kind, folder):
-    overrides = ["workload=custom", "workload._target_=layouts.build", f"parallel={kind}"]
-    overrides += ["world_size=2", f"batch_size={peer.BATCH_SIZE}", "device=cpu"]
-    times = in_turns(kind, [*TORCHRUN, "torchrun_layouts.py", kind], overrides, ROUNDS, folder)
-    # Our ZeRO is other code than torch's, so it may be faster.
-    least = None if kind == "zero1" else 0.95
-    check(f"{kind}: reported / hand-written", ratio(*times), at_least=least, at_most=1.05)
+def step_time(case, folder):
+    kind, _, fused = case.partition("-")
+    overrides = ["workload=custom", "workload._target_=layouts.build", f"+workload.case={case}"]
+    overrides += ["parallel.tensor=2" if kind == "tensor" else f"parallel={kind}", "device=cpu"]
+    overrides += [
+        "world_size=2",
+        f"batch_size={peer.workload(case)[1]}",
+        f"capture={fused or 'eager'}",
+    ]
+    command, rounds = [*TORCHRUN, "torchrun_layouts.py", case], FUSED_ROUNDS if fused else ROUNDS
+    ours, theirs = in_turns(case, command, overrides, rounds, folder)
+    if fused:
+        check(f"{case}: hand-written / reported", ratio(theirs, ours), at_least=1.5)
+        return
+    # Our ZeRO and our tensor parallelism are other code than torch's, so they may be faster.
+    least = None if kind in ("zero1", "tensor") else 0.95
+    check(f"{case}: reported / hand-written", ratio(ours, theirs), at_least=least, at_most=1.05)
 
 
 def memory_and_traffic(folder):
@@ -51,8 +62,8 @@ def memory_and_traffic(folder):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        for kind in sys.argv[1:] or ("ddp", "zero1", "fsdp"):
-            step_time(kind, folder)
+        for case in sys.argv[1:] or CASES:
+            step_time(case, folder)
         if not sys.argv[1:]:
             memory_and_traffic(folder)
     finish()

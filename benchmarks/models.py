@@ -27,6 +27,20 @@ def deep_mlp(width=64, depth=24):
     return regression(Residuals(nn.Linear(width, width) for _ in range(depth)), width)
 
 
+class Mlp(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.down(gelu(self.up(x)))
+
+
+def mlp_blocks(width, depth):
+    """What tensor parallelism splits."""
+    return regression(nn.Sequential(*(Mlp(width) for _ in range(depth))), width)
+
+
 def wide_mlp():
     """Compute-bound at batch_size=512."""
     return deep_mlp(width=1024, depth=4)

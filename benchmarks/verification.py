@@ -25,6 +25,15 @@ CORRECT = {
     "checkpointing": {"checkpointing": True},
     "graph": {"capture": "graph"},
 }
+# Each with the share that has to be verified: of all models, or of the transformers.
+LAYOUTS = {
+    "fsdp": ({"parallel": "fsdp"}, 0.95),
+    "tensor": ({"parallel": {"tensor": 2}}, 0.8),
+    "pipeline": ({"parallel": {"pipeline": 2}, "accumulation": 2}, 0.8),
+}
+NO_TRANSFORMERS = {"mamba", "resnet", "convnext", "mobilenet_v2", "unet", "unet_conditional", "gcn"}
+# It never runs, but with it the sweep imports transformers once, and not in every run.
+IDLE = {"idle": {"workload": ("hf", {"name": "none"}), "parallel": {"tensor": 2}}}
 # The defaults, since the whole curve of losses is compared.
 STEPS = {"measure": {"warmup": 5, "steps": 20}}
 
@@ -65,9 +74,7 @@ def pass_correct_trials(workloads, chosen):
         for name, workload in workloads.items()
         for setting in chosen
     }
-    # It never runs, but with it the sweep imports transformers once, and not in every run.
-    idle = {"idle": {"workload": ("hf", {"name": "none"}), "parallel": {"tensor": 2}}}
-    trials, tally = run_cases(cases | idle, "ray.num_cpus=2"), Counter()
+    trials, tally = run_cases(cases | IDLE, "ray.num_cpus=2"), Counter()
     for name, trial in ((name, trials[name]) for name in cases):
         verdict = {True: "verified", None: "unverified"}.get(trial.verified)
         verdict = verdict if trial.status == "ok" else trial.status
@@ -80,6 +87,23 @@ def pass_correct_trials(workloads, chosen):
     check("trials that ran", ran, at_least=1)
     check("false mismatches", tally["mismatch"], at_most=0)
     check(f"unverified, of the {ran} that ran", tally["unverified"] / (ran or 1), at_most=0.05)
+
+
+def lay_out(workloads, layout):
+    """With no rules given."""
+    settings, least = LAYOUTS[layout]
+    common = {"world_size": 2, "batch_size": 2, "timeout": 120, **settings}
+    cases = {name: {"workload": workload, **common} for name, workload in workloads.items()}
+    trials = run_cases(cases | IDLE, "ray.num_cpus=2")
+    for name in (name for name in cases if not trials[name].verified):
+        print(f"      {layout}, {name}: {trials[name].status}. {line_of(trials[name])}")
+    counted = [name for name in cases if layout == "fsdp" or name not in NO_TRANSFORMERS]
+    verified = sum(bool(trials[name].verified) for name in counted)
+    check(
+        f"{layout}: {verified} of {len(counted)} verified", verified / len(counted), at_least=least
+    )
+    failed = sum(trials[name].status not in ("ok", "invalid") for name in cases)
+    check(f"{layout}: of all {len(cases)}, crashes, hangs and mismatches", failed, at_most=0)
 
 
 def large(log):
@@ -123,7 +147,10 @@ def cases_in(file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=("all", "faults", "correct", "memory"), default="all")
+    parser.add_argument(
+        "--part", choices=("all", "faults", "correct", "layouts", "memory"), default="all"
+    )
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument(
         "--only", type=lambda text: text.split(","), help="faults or models, as a,b"
     )
@@ -141,6 +168,8 @@ def main():
         if flags.part in ("all", "correct"):
             named = {name: workloads[name] for name in flags.only or workloads}
             pass_correct_trials(named, flags.settings)
+        for layout in flags.layouts if flags.part in ("all", "layouts") else ():
+            lay_out({name: workloads[name] for name in flags.only or workloads}, layout)
         if flags.part in ("all", "memory"):
             weigh_verifying()
     finish()
