@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo lint test test-unit test-all test-gpu benchmark benchmark-gpu
+.PHONY: install demo lint test test-unit test-all test-gpu benchmark benchmark-gpu gpu-check
 
 install: $(READY)
 
@@ -44,3 +45,7 @@ benchmark: $(READY)
 
 benchmark-gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py
+
+# It installs nothing, since a GPU machine may have no network.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE)

@@ -25,6 +25,8 @@ def plain_step(
 
 def cuda_graph_step(workload, example):
     """Whole-network capture, as PyTorch's CUDA graph notes lay it out."""
+    if not example[0].is_cuda:  # so that a benchmark can be tried out on a CPU
+        return plain_step(workload, fused=True)
     eager = plain_step(workload, fused=True, capturable=True)
     static = [tensor.clone() for tensor in example]
     side = torch.cuda.Stream()
