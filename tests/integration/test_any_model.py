@@ -27,6 +27,7 @@ def kernels(**settings):
 EXACT = {
     "skips": case("skips", PIPELINE | {"accumulation": 2}),
     "skips_in_four": case("skips", {"parallel": {"pipeline": 4}, "world_size": 4}),
+    "transposed": case("transposed", PIPELINE),
     "lopsided": case("lopsided", PIPELINE),
     "stored_heads": case("attention", TENSOR),
     "fused_heads": case("attention", TENSOR, fused=True),

@@ -8,8 +8,8 @@ from torch import nn
 from orchestrator import Workload
 
 
-def dense():
-    return nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Tanh())
+def dense(dropout=0.1):
+    return nn.Sequential(nn.Linear(16, 16), nn.Dropout(dropout), nn.Tanh())
 
 
 class U(nn.Module):
@@ -32,6 +32,13 @@ class U(nn.Module):
 
 def skips() -> Workload:
     return regression(U())
+
+
+def transposed() -> Workload:
+    """What crosses the cut lies in memory in another order, and the next block drops from it."""
+    first, second = nn.Sequential(nn.Linear(16, 16)), nn.Sequential(nn.Dropout(), nn.Linear(16, 16))
+    first.register_forward_hook(lambda _, args, output: output.mT)
+    return regression(nn.Sequential(first, second), (16, 16))
 
 
 def lopsided() -> Workload:
@@ -63,9 +70,10 @@ def attention(fused: bool = False) -> Workload:
 class Mixture(nn.Module):
     """Top-1 routing of few tokens, so that some experts are idle."""
 
-    def __init__(self):
+    def __init__(self, dropout):
         super().__init__()
-        self.router, self.experts = nn.Linear(16, 4), nn.ModuleList(dense() for _ in range(4))
+        self.router = nn.Linear(16, 4)
+        self.experts = nn.ModuleList(dense(dropout) for _ in range(4))
 
     def forward(self, x):
         share, choice = self.router(x).softmax(-1).max(-1)
@@ -76,11 +84,11 @@ class Mixture(nn.Module):
         return out
 
 
-def mixture(balanced: bool = False) -> Workload:
+def mixture(balanced: bool = False, dropout: float = 0.1) -> Workload:
     def loss(model, batch):
         return F.mse_loss(model(batch[0]), batch[1]) + (model[0].load if balanced else 0)
 
-    return regression(nn.Sequential(Mixture(), Mixture()), loss=loss)
+    return regression(nn.Sequential(Mixture(dropout), Mixture(dropout)), loss=loss)
 
 
 class Skipping(nn.ModuleList):

@@ -18,11 +18,30 @@ from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.parallel.stage import Stage
 
 
+class Crossing(NamedTuple):
+    """A tensor travels with its dimensions in the order of its memory, which decides its masks."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    order: list[int]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Crossing":
+        order = sorted(range(tensor.dim()), key=torch.empty_like(tensor).stride, reverse=True)
+        return cls(tensor.shape, tensor.dtype, order)
+
+    def inbox(self, device: torch.device) -> Tensor:
+        return torch.empty([self.shape[dim] for dim in self.order], dtype=self.dtype, device=device)
+
+    def restored(self, arrived: Tensor) -> Tensor:
+        return arrived.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
 class TensorMeta(NamedTuple):
     """What a stage needs to know of the earlier ones, for one shape of batch."""
 
     # Of each tensor that arrives.
-    crossing: list[tuple[torch.Size, torch.dtype]]
+    crossing: list[Crossing]
     # Of their blocks, with meta tensors in them.
     outputs: list[Any]
 
@@ -54,7 +73,7 @@ class Pipeline:
         self._index, self._count = channel.group.rank(), channel.group.size()
         # What arrives and what is sent on, for each shape of batch.
         self._metas: dict[Hashable, TensorMeta] = {}
-        self._sent: dict[Hashable, list[tuple[torch.Size, torch.dtype]]] = {}
+        self._sent: dict[Hashable, list[Crossing]] = {}
 
     def train(
         self,
@@ -124,18 +143,22 @@ class Pipeline:
             tensor.requires_grad_()
         shapes = shapes_of(batch)
         call = partial(recipe.forward, recipe.model, batch)
-        result = self.stage.forward(call, arrived, self._metas[shapes].outputs)
-        if not self.stage.is_last:
-            sent = [(tensor.shape, tensor.dtype) for tensor in result]
-            if self._sent.setdefault(shapes, sent) != sent:
-                raise InvalidTrial(
-                    "parallel.pipeline needs batches of one shape to give one shape at a cut"
-                )
-        return result
+        meta = self._metas[shapes]
+        restored = list(map(Crossing.restored, meta.crossing, arrived))
+        result = self.stage.forward(call, restored, meta.outputs)
+        if self.stage.is_last:
+            return result
+        if shapes not in self._sent:
+            self._sent[shapes] = list(map(Crossing.of, result))
+        sent = self._sent[shapes]
+        if [(t.shape, t.dtype) for t in result] != [(c.shape, c.dtype) for c in sent]:
+            raise InvalidTrial(
+                "parallel.pipeline needs batches of one shape to give one shape at a cut"
+            )
+        return [t.permute(crossing.order) for t, crossing in zip(result, sent, strict=True)]
 
     def _inbox(self, recipe: Recipe, batch: Any) -> list[Tensor]:
-        crossing = self._metas[shapes_of(batch)].crossing
-        return [torch.empty(shape, dtype=dtype, device=recipe.device) for shape, dtype in crossing]
+        return [each.inbox(recipe.device) for each in self._metas[shapes_of(batch)].crossing]
 
     @torch.no_grad()
     def _learn_meta(self, recipe: Recipe, batch: Any) -> None:

@@ -162,11 +162,11 @@ class Stage:
 
 def _overwrite(placeholder: Tensor, arrived: Tensor) -> None:
     """It stays the same Python object, so every variable that holds it sees the change."""
-    alike = (placeholder.shape, placeholder.dtype) == (arrived.shape, arrived.dtype)
-    if alike and not is_view(placeholder):
-        placeholder.copy_(arrived)
-    else:
+    if is_view(placeholder):
         torch.utils.swap_tensors(placeholder, arrived.clone())
+    else:
+        placeholder.data = torch.empty_like(arrived)
+        placeholder.copy_(arrived)
 
 
 def _without_memory(tensor: Tensor) -> Tensor:
