@@ -1,6 +1,7 @@
 """Dynamo and Inductor. Every use of their private modules is in this file."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -210,7 +211,11 @@ def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) 
     with torch.no_grad(), updated(decompositions, {}), updated(lowering.lowerings, {}):
         # On a GPU the launches are replayed from a CUDA graph, so the wrapper's speed is no matter.
         if shapes.device.type == "cpu":
-            options = {"config_patches": _ON_CPU}
+            # The C++ wrapper can call an all-reduce, and no other collective.
+            gathers = any(
+                re.search("all_gather|reduce_scatter", str(n.target)) for n in graph.nodes
+            )
+            options = {"config_patches": _ON_CPU | {"cpp_wrapper": not gathers}}
             rewrites.compute_small_values_once(graph, force_stride_order)
             decompositions.update(convolutions.DECOMPOSITIONS if free else {})
             for op in _FASTER_IN_ATEN:
