@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.options import PRECISIONS
@@ -46,7 +47,7 @@ class Fsdp:
         self.used: set[str] = set()
         self._seen: set[nn.Module] = set()
         self._cast: set[nn.Module] = set()
-        # By name, the rows of each weight whose shard is a plain tensor.
+        # By each of its names, the rows of each weight whose shard is a plain tensor.
         self.rows: dict[str, int] = {}
 
     def before_checkpointing(self, module: nn.Module) -> None:
@@ -54,7 +55,9 @@ class Fsdp:
         if not self._spec.capture_mode.replays_whole_step or module in self._conditional:
             return
         own = {n: p for n, p in self._sharded_in(module).items() if n not in self.rows}
-        self.rows |= {name: len(parameter) for name, parameter in own.items()}
+        rows = {parameter: len(parameter) for parameter in own.values()}
+        named = self._model.named_parameters(remove_duplicate=False)
+        self.rows |= {self._rename(name): rows[p] for name, p in named if p in rows}
         reshards = self._spec.parallel_options.reshard and module is not self._model
         types = self._gathered_as, self._reduced_as
         Gathering(module, list(own.values()), self._dims.shard_axis, *types, reshards=reshards)
@@ -88,6 +91,12 @@ class Fsdp:
             )
         sharded.set_reduce_scatter_unused_params(True)
         module.register_forward_pre_hook(self._watch_gathered)
+
+    def prefetch_in_order(self, units: Sequence[nn.Module]) -> None:
+        """For a stage, which has no outermost module to do that."""
+        sharded = [m for unit in units for m in unit.modules() if isinstance(m, FSDPModule)]
+        for module, following in pairwise(sharded):
+            module.register_forward_pre_hook(partial(_start_gathering, following))
 
     def _named_in(self, module: nn.Module) -> dict[str, nn.Parameter]:
         own = set(module.parameters())
@@ -137,6 +146,10 @@ class Fsdp:
         norms = (m for m in self._model.modules() if isinstance(m, BATCH_NORMS))
         exact = {weight for norm in norms for weight in norm.parameters() if self._gathered_as}
         return whole | {name for name, p in named.items() if p.dim() == 0 or p in exact}
+
+
+def _start_gathering(module: FSDPModule, *_: Any) -> None:
+    module.unshard(async_op=True)  # its own forward waits for it
 
 
 def _as_its_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

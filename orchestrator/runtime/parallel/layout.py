@@ -199,6 +199,8 @@ class Layout:
             all_reduce(torch.zeros(1, device=self.device), self.dims.shard_axis, 0)
         if self.pipeline:  # a stage leaves the root's forward half way, so FSDP cannot take it
             self.pipeline.stage.listen()
+            if self.fsdp:
+                self.fsdp.prefetch_in_order(self.pipeline.stage.own)
         elif self.fsdp:
             self.fsdp.before_checkpointing(self.model)
             self.fsdp.after_compiling(self.model)
