@@ -175,7 +175,7 @@ class Replays:
         late = [guard for guard in recording.guards if not guard.early]
         if not late:
             return graph.replay()
-        undo = Undo(self._graphs.device, graph.undone, on_host=False)
+        undo = Undo(self._graphs.device, graph.undone, may_spill=False)
         # Past a guard that fails, an index may be out of range. A real error comes up again.
         with suppress(IndexError, RuntimeError):
             outputs, operands = _split(recording, graph.replay())
