@@ -15,7 +15,7 @@ from orchestrator.config.axes import SweepAxis, dimensions, read_axis
 from orchestrator.config.composer import Composer
 from orchestrator.config.values import Assignment
 from orchestrator.core.errors import ConfigError
-from orchestrator.core.options import REPLICA_AXES
+from orchestrator.core.options import MESH_AXES, REPLICA_AXES
 from orchestrator.core.space import Settings, product
 
 SWEEP_DIR = "runs/${now:%Y-%m-%d_%H-%M-%S_%f}"
@@ -180,7 +180,7 @@ def _fit_the_global_batch(config: DictConfig, given: set[str]) -> None:
     free, other = "batch_size", "accumulation"
     if free in given:
         free, other = other, free
-    degrees = (config.parallel.get(axis) or 1 for axis in REPLICA_AXES)
+    degrees = (MESH_AXES[axis].size_in(config.parallel) for axis in REPLICA_AXES)
     replicas = max(1, config.world_size // max(1, math.prod(degrees)))
     share, rest = divmod(config.global_batch, replicas * max(1, config[other]))
     if free not in given and share > 0 and not rest:

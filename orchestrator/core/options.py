@@ -4,8 +4,9 @@ Other code asks a row what it needs to know, and compares no names. A row names 
 implements it as "module:name", since this file is read without torch. See docs/extending.md.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from orchestrator.core.errors import ConfigError, suggest
 
@@ -206,6 +207,9 @@ class MeshAxis:
     also: tuple[str, ...] = ()
     # Whether a step that is replayed whole can be split along it.
     is_replayable: bool = True
+
+    def size_in(self, parallel: Mapping[str, Any]) -> int:
+        return max(parallel.get(key) or 1 for key in (self.name, *self.also))
 
 
 # Outermost first, so that tensor-parallel ranks are neighbours and share a node.

@@ -262,7 +262,7 @@ class Spec:
     def degree(self, axis: str) -> int:
         if not MESH_AXES[axis].splits_replica:
             return self.replicas
-        return max(self.parallel.get(key, 1) for key in (axis, *MESH_AXES[axis].also))
+        return MESH_AXES[axis].size_in(self.parallel)
 
     @property
     def data_parallel_size(self) -> int:
