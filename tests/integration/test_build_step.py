@@ -54,12 +54,19 @@ CHAIN = {
 }
 # Its rows divide evenly over two ranks, but not over four.
 ODD = ("gpt", {"width": 6, "heads": 2})
+MIXTURE = model("unruly.mixture", dropout=0.0)
 PAIRS = {
     "fsdp_tensor": case("fsdp", 4, ODD, tensor=2, more={"capture": "harvest"}),
     "zero1_pipeline": case("zero1", 4, ODD, pipeline=2),
     "odd": case("fsdp", on=ODD),
     "stem_pipeline": case(on=STEM, pipeline=2),
     "stem_tensor": case(on=STEM, tensor=2, rules=GATHERED),
+    "odd_graph": case("fsdp", 4, ODD, tensor=2, more={"capture": "graph"}),
+    "experts": case(on=MIXTURE, expert=2),
+    "experts_fsdp": case("fsdp", on=MIXTURE),
+    "masters": case(
+        "zero1", 4, ODD, pipeline=2, more={"precision": "bf16", "master_weights": True}
+    ),
     "dropout": case(on=("gpt", {"dropout": 0.2})),
     "dropout_fsdp": case("fsdp", on=("gpt", {"dropout": 0.2})),
 }
@@ -73,7 +80,9 @@ SLOW = {*PAIRS, *OTHERS}
 RESUMED = [*zip(list(CHAIN)[1:], CHAIN, strict=False), ("odd", "fsdp_tensor")]
 RESUMED += [("fsdp_tensor", "zero1_pipeline"), ("zero1_pipeline", "fsdp_tensor")]
 RESUMED += [("stem_tensor", "stem_pipeline"), ("stem_pipeline", "stem_tensor")]
-RESUMED += [("dropout_fsdp", "dropout"), ("fp16", "fp16")]
+RESUMED += [("dropout_fsdp", "dropout"), ("fp16", "fp16"), ("masters", "masters")]
+RESUMED += [("odd", "odd_graph"), ("odd_graph", "zero1_pipeline")]
+RESUMED += [("experts", "experts_fsdp"), ("experts_fsdp", "experts")]
 
 
 @pytest.fixture(
@@ -93,7 +102,8 @@ def rows(module_folder, request):
     }
     for settings in cases.values():
         degrees = [
-            settings["parallel"][1].get(axis, 1) for axis in ("tensor", "pipeline", "context")
+            settings["parallel"][1].get(axis, 1)
+            for axis in ("tensor", "pipeline", "context", "expert")
         ]
         settings["accumulation"] = 4 * max(degrees) // settings["world_size"]
     return run_cases(cases, "ray.num_cpus=4", "timeout=120", "output=rows")

@@ -17,6 +17,15 @@ LLAMA_7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
+SMALL_MIXTRAL = {
+    "model_type": "mixtral",
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "vocab_size": 64,
+}
+OF_A_MIXTURE = {"fsdp": "fsdp", **{axis: {axis: 2} for axis in ("tensor", "pipeline", "expert")}}
 DLPERF = {"layers": 16, "width": 1536, "heads": 16, "vocab": 51200, "seq_len": 2048}
 GPT = ("gpt", {"width": 128, "seq_len": 64})
 MEASURABLE = {
@@ -28,6 +37,25 @@ MEASURABLE = {
     "recomputed": {"workload": GPT, "checkpointing": True, "world_size": 2},
     "fsdp": {"workload": GPT, "parallel": "fsdp", "world_size": 2},
     "pipeline": {"workload": GPT, "parallel": {"pipeline": 2}, "world_size": 2, "accumulation": 4},
+    "selective": {"workload": GPT, "checkpointing": "selective"},
+    "half": {"workload": GPT, "checkpointing": 0.5},
+    "math": {"workload": GPT, "attention": "math"},
+    "chunked": {"workload": ("gpt", {"vocab": 4096}), "kernels": {"loss_chunk": 32}},
+    "fp8": {"workload": GPT, "precision": "fp8"},
+    "channels_last": {
+        "workload": "resnet50",
+        "batch_size": 4,
+        "measure": {"steps": 1},
+        "kernels": {"channels_last": True},
+    },
+    "fsdp_bf16": {"workload": GPT, "parallel": "fsdp", "world_size": 2, "precision": "bf16"},
+    "zero1_masters": {
+        "workload": GPT,
+        "parallel": "zero1",
+        "world_size": 2,
+        "precision": "bf16",
+        "master_weights": True,
+    },
     "loader": {"workload": model("known.loaded"), "mode": "infer"},
 }
 
@@ -36,6 +64,9 @@ MEASURABLE = {
 def for_a_gpu(module_folder):
     Path("llama").mkdir()
     Path("llama/config.json").write_text(json.dumps(LLAMA_7B))
+    Path("mixtral").mkdir()
+    Path("mixtral/config.json").write_text(json.dumps(SMALL_MIXTRAL))
+    mixtral = {"workload": ("hf", {"name": "mixtral", "seq_len": 8}), "world_size": 2}
     large = {"workload": ("gpt", {**DLPERF, "layers": 4}), "batch_size": 1, "accumulation": 8}
     cases = {
         "llama": {"workload": ("hf", {"name": "llama", "seq_len": 2048}), "batch_size": 1},
@@ -50,6 +81,10 @@ def for_a_gpu(module_folder):
             **large,
             "world_size": 1024,
             "parallel": ("fsdp", {"tensor": 8, "pipeline": 2}),
+        },
+        **{
+            f"mixtral_{name}": mixtral | {"parallel": layout}
+            for name, layout in OF_A_MIXTURE.items()
         },
         "ddp": {"workload": "mlp", "world_size": 4},
         "needs_values": {"workload": model("planted.build", fault="sync")},
@@ -92,6 +127,16 @@ def test_a_thousand_ranks_are_planned_from_one_process(for_a_gpu):
     # Eight activations go to the next stage, and eight gradients come back.
     assert metrics["collectives"]["send"]["bytes"] == 8 * 4 * 2048 * 1536
     assert {"all_gather", "reduce_scatter", "all_reduce"} <= metrics["collectives"].keys()
+
+
+@pytest.mark.parametrize("layout", OF_A_MIXTURE)
+def test_a_mixture_of_experts_is_planned(for_a_gpu, layout):
+    trial = for_a_gpu[f"mixtral_{layout}"]
+    assert trial.status == "ok", trial.error
+    # A token's router, attention and two experts, in two layers, and the output layer.
+    per_token = 2 * (2 * 32 * 8 + 8 * 32**2 + 4 * 8 * 32 + 2 * 6 * 32 * 48) + 2 * 32 * 64
+    tokens = 8 * trial.metrics["samples_per_step"]
+    assert trial.metrics["model_flops_per_step"] == pytest.approx(3 * tokens * per_token, rel=1e-3)
 
 
 def test_a_predicted_time_follows_the_stated_rates_and_says_so(for_a_gpu):
