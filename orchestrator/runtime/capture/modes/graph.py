@@ -72,6 +72,8 @@ class GraphStep(ReplayedStep):
             self._replays.clear()
         if update.static is None:
             self._trained, own = self.recipe.trained(), set(self.recipe.model.parameters())
+            if set(self._agreed or ()) != set(self._trained):
+                self._overlap = None  # its buckets are of other parameters
             self._outside[:] = [weight for weight in self.recipe.held() if weight not in own]
         if self._hooked or update.static is None or self._hooks_seen != hooks_registered():
             self._hooks_seen = hooks_registered()
