@@ -12,6 +12,7 @@ from orchestrator.core.metrics import METRICS
 from orchestrator.core.spec import Spec
 
 PRIVATE_FILES = {
+    "workloads/hf.py",
     "runtime/backend/torch_private.py",
     "runtime/backend/inductor.py",
     "cluster/ray/connection.py",

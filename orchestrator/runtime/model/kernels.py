@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.options import ATTENTIONS, AUTO
 from orchestrator.core.spec import Spec
+from orchestrator.runtime.backend.device import is_accelerator
 
 _NO_KERNEL = re.compile("No available kernel|No viable backend")
 _FP8_MULTIPLE = 16
@@ -72,9 +73,9 @@ def to_fp8(model: nn.Module, device: torch.device) -> list[str]:
             f"precision=fp8 has no effect: it takes each nn.Linear but the last whose sizes are "
             f"multiples of {_FP8_MULTIPLE}"
         )
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_FP8_GPU:
+    if is_accelerator(device) and torch.cuda.get_device_capability(device) < _FIRST_FP8_GPU:
         raise InvalidTrial("precision=fp8 needs a GPU of compute capability 8.9 or later")
-    config = Float8LinearConfig(emulate=device.type == "cpu")
+    config = Float8LinearConfig(emulate=not is_accelerator(device))
     for layer in chosen:
         # The same object, so that hooks, named blocks and the user's references stay valid.
         converted = convert_to_float8_training(layer, config=config)
