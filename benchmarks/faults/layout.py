@@ -145,7 +145,7 @@ class _Centred(nn.Module):
         return x - self.centre
 
 
-@fault(**split("fsdp"))
+@fault(**split("fsdp", gather="fp32"))
 def frozen_weight_stands_still():
     Fsdp._names_left_whole = lambda fsdp, blocks, flow: set()
     return classifier(Net(_Centred))

@@ -75,6 +75,7 @@ EXACT = {
 COARSE = {
     "fsdp_bf16": case("gpt", FSDP | BF16),
     "fsdp_bf16_graph": case("gpt", BF16 | GRAPH | {"parallel": ("fsdp", {"reduce": "bf16"})}),
+    "needs_fp32": case("blended", FSDP | BF16),
     "zero1_masters": case("gpt", ZERO | MASTERS),
     "tensor_masters": case("gpt", TENSOR | MASTERS | GRAPH),
     "pipeline_masters": case("gpt", PIPELINE | MASTERS | {"capture": "harvest"}),
@@ -88,6 +89,7 @@ INVALID = {
     ),
     "skipped": (case("layer_drop", {"parallel": {"pipeline": 2}}), "a random draw may skip"),
     "gradient_penalty": (case("penalised", FSDP, of="gradient"), "a second derivative"),
+    "own_checkpoints": (case("checkpointed", FSDP | GRAPH), "set checkpointing=true"),
     "no_experts": (case("skips", EXPERT), "parallel.expert=2 finds no experts"),
     "no_attention": (case("skips", ALONE | {"attention": "math"}), "attention=math has no effect"),
     "no_kernel": (case("gpt", ALONE | {"attention": "cudnn"}), "attention=cudnn has no kernel"),
@@ -160,6 +162,10 @@ def test_each_rank_holds_half_of_the_experts(trials):
 def test_fsdp_in_bf16_gathers_half_the_bytes_and_reduces_in_fp32(trials):
     assert 2 * traffic(trials["fsdp_bf16"], "all_gather") == traffic(trials["fsdp"], "all_gather")
     assert len({traffic(trials[name], "reduce_scatter") for name in ("fsdp", "fsdp_bf16")}) == 1
+
+
+def test_a_model_that_needs_fp32_weights_gets_them_with_a_note(trials):
+    assert any("FSDP gathers fp32" in note for note in trials["needs_fp32"].notes)
 
 
 def test_without_resharding_each_weight_is_gathered_once(trials):

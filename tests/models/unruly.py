@@ -1,9 +1,12 @@
 """Models that bring no rules, and do what a layout might not expect."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from split import regression
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Workload
 
@@ -39,6 +42,22 @@ def transposed() -> Workload:
     first, second = nn.Sequential(nn.Linear(16, 16)), nn.Sequential(nn.Dropout(), nn.Linear(16, 16))
     first.register_forward_hook(lambda _, args, output: output.mT)
     return regression(nn.Sequential(first, second), (16, 16))
+
+
+def checkpointed() -> Workload:
+    model = nn.Sequential(dense(), dense())
+    model[0].forward = partial(checkpoint, model[0].forward, use_reentrant=False)
+    return regression(model)
+
+
+class Blend(nn.Linear):
+    def forward(self, x):
+        return torch.lerp(x, super().forward(x).float(), self.bias.sigmoid())
+
+
+def blended() -> Workload:
+    """Autocast leaves `lerp` alone, and that wants one type throughout."""
+    return regression(nn.Sequential(Blend(16, 16), Blend(16, 16)))
 
 
 def lopsided() -> Workload:

@@ -136,7 +136,12 @@ def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
 
 def packs_saved_tensors() -> bool:
     """Whether this runs under hooks for saved tensors, as inside `checkpoint`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return packer_of_saved_tensors() is not None
+
+
+def packer_of_saved_tensors() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def running_backward_node() -> Any:

@@ -12,8 +12,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.options import PRECISIONS
 from orchestrator.core.spec import Spec
+from orchestrator.runtime.backend.failures import is_out_of_memory
 from orchestrator.runtime.backend.torch_private import BATCH_NORMS, NORMS, hide_from_transformers
 from orchestrator.runtime.model.precision import dtype_of
+from orchestrator.runtime.model.recipe import lowerable
 from orchestrator.runtime.parallel.gathering import Gathering
 from orchestrator.runtime.parallel.mesh import ParallelDims
 from orchestrator.runtime.parallel.survey.flow import Flow, Scope
@@ -35,6 +37,11 @@ class Fsdp:
                 "parallel=fsdp cannot take a second derivative, as of a gradient penalty; use "
                 "parallel=zero1"
             )
+        if flow.checkpoints and spec.capture_mode.replays_whole_step:
+            raise InvalidTrial(
+                f"capture={spec.capture_mode.name} with parallel=fsdp cannot take the model's own "
+                "checkpointing; turn that off, and set checkpointing=true"
+            )
         self._spec, self._dims, self._model, self._rename = spec, dims, model, original_name
         options = spec.parallel_options
         low = spec.number_format.is_low and options.gather == "auto"
@@ -49,6 +56,22 @@ class Fsdp:
         self._cast: set[nn.Module] = set()
         # By each of its names, the rows of each weight whose shard is a plain tensor.
         self.rows: dict[str, int] = {}
+
+    def choose_type(self, run_with: Callable[[dict[Tensor, torch.dtype]], object]) -> None:
+        """Code that autocast does not cover, such as `lerp`, may need its weights in fp32."""
+        if (low := self._gathered_as) is None:
+            return
+        sharded = set(self._sharded_in(self._model).values())
+        try:
+            run_with({weight: low for weight in lowerable(self._model) if weight in sharded})
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self._gathered_as = None
+            self.notes.append(
+                f"FSDP gathers fp32, since the model fails on {self._spec.precision} weights: "
+                f"{str(error).splitlines()[0]}"
+            )
 
     def before_checkpointing(self, module: nn.Module) -> None:
         """A replayed step has its collectives in the graph, where torch's FSDP cannot be."""

@@ -118,6 +118,7 @@ class Layout:
         if spec.sharding.shards_parameters:
             flow = self._flow(self.blocks)
             self.fsdp = Fsdp(spec, dims, model, self.blocks, flow, self.original_name)
+            self.fsdp.choose_type(partial(self._survey, self.blocks))
             self.notes += self.fsdp.notes
 
     def apply_tensor_parallel(self) -> None:
@@ -280,6 +281,12 @@ class Layout:
         yield from self._flow(self.blocks).operators
 
     def _flow(self, blocks: Sequence[nn.Module]) -> Flow:
+        if (key := tuple(blocks)) not in self._flows:
+            self._flows[key] = self._survey(blocks, {})
+            self.routes |= self._flows[key].routes
+        return self._flows[key]
+
+    def _survey(self, blocks: Sequence[nn.Module], types: dict[Tensor, torch.dtype]) -> Flow:
         spec, device = self.spec, self.device
         # A rank may have no room for whole activations.
         size = min(spec.batch_size, 2) if spec.splits_activations else spec.batch_size
@@ -287,13 +294,11 @@ class Layout:
         def batch() -> Any:
             return to_device(sample_batch(self.workload, size), device)
 
-        if (key := tuple(blocks)) not in self._flows:
-            with computing_in(spec.number_format, device, cache_casts=False), kernels.running(spec):
-                self._flows[key] = flow = survey(
-                    self.model, self._forward, batch, blocks, device, trains=spec.mode == "train"
-                )
-            self.routes |= flow.routes
-        return self._flows[key]
+        with computing_in(spec.number_format, device, cache_casts=False), kernels.running(spec):
+            trains = spec.mode == "train"
+            return survey(
+                self.model, self._forward, batch, blocks, device, trains=trains, types=types
+            )
 
     def _place(self, modules: list[nn.Module]) -> None:
         if self._materializer.needed:

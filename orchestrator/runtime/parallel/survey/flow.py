@@ -60,6 +60,8 @@ class Flow:
     inputs: dict[str, set[str | Tensor]] = field(default_factory=lambda: defaultdict(set))
     # What reaches the loss by no further linear layer.
     into_loss: frozenset[str | Tensor] = frozenset()
+    # Whether the model itself recomputes code that reads weights, other than a block's whole call.
+    checkpoints: bool = False
     operators: set[str] = field(default_factory=set)
     # The loss takes a gradient itself, which ends the survey. 2 if it differentiates that again.
     derivatives: int = 0

@@ -1,6 +1,6 @@
 """Runs the loss once, with one block at a time on the device, and leaves no trace."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.runtime.backend import seeds
-from orchestrator.runtime.backend.torch_private import has_values, slots_of, tables_of
+from orchestrator.runtime.backend.torch_private import (
+    has_values,
+    packer_of_saved_tensors,
+    slots_of,
+    tables_of,
+)
 from orchestrator.runtime.backend.trees import Tree
 from orchestrator.runtime.capture.recording.watch import Watch
 from orchestrator.runtime.flops.counter import Counter
@@ -38,8 +43,10 @@ def survey(
     device: torch.device,
     *,
     trains: bool,
+    types: Mapping[Tensor, torch.dtype],
 ) -> Flow:
-    watcher = Watcher(model, device)
+    """`types` are those that some weights are to have meanwhile."""
+    watcher = Watcher(model, device, types)
     run = _Run(model, blocks, watcher, trains)
     with unsharded(), state_kept(model, loss, device):
         try:
@@ -72,11 +79,19 @@ def state_kept(model: nn.Module, loss: Any, device: torch.device) -> Iterator[No
         for slot, old in watch.changes() if watch else ():
             if slot.can_take(old):
                 slot.write(old)
+            elif slot.key is None:
+                _shorten(slot.holder, old)
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)
         for generator, state in states:
             generator.set_state(state)
+
+
+def _shorten(container: Any, length: int) -> None:
+    """A real step must not find this pass's tensors in a list of auxiliary losses."""
+    while isinstance(container, list | dict) and len(container) > length:
+        container.popitem() if isinstance(container, dict) else container.pop()
 
 
 def _unpack(_: None) -> NoReturn:
@@ -95,7 +110,7 @@ class _Run:
             for child in parent.children()
             if child in self._blocks
         }
-        self._scopes: list[nn.Module | Scope] = []
+        self._scopes: list[tuple[nn.Module | Scope, Any]] = []
         self._resident, self._counted = ExitStack(), 0
         self._library_draws = b""
 
@@ -109,6 +124,7 @@ class _Run:
             stack.enter_context(torch.set_grad_enabled(self._trains))
             # Nothing is kept for backward.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _unpack))
+            self._watcher.packer = packer_of_saved_tensors()
             with self._counter.watching(), HostReads(self._watcher), self._watcher:
                 result = self._outermost(call)
         self._flow.into_loss = self._watcher.read(Tree(result).tensors).upstream
@@ -146,10 +162,11 @@ class _Run:
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         watcher = self._watcher
-        self._scopes.append(watcher.scope)
+        self._scopes.append((watcher.scope, watcher.packer))
         if isinstance(watcher.scope, nn.Module):
             return
         watcher.scope = module if module in self._blocks else Scope.MODEL
+        watcher.packer = packer_of_saved_tensors()
         if module not in self._blocks:
             return
         self._note_branching(module)
@@ -164,7 +181,7 @@ class _Run:
         self._resident.enter_context(self._on_device(set(module.modules())))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        watcher, outer = self._watcher, self._scopes.pop()
+        watcher, (outer, packer) = self._watcher, self._scopes.pop()
         if watcher.scope is module and outer is not module:
             for tensor in Tree(output).tensors:
                 like = watcher.read([tensor])
@@ -173,7 +190,7 @@ class _Run:
             self._resident.close()
             watcher.time += 1
             self._library_draws = seeds.libraries_state()
-        watcher.scope = outer
+        watcher.scope, watcher.packer = outer, packer
 
     def _after_linear(self, path: str, layer: nn.Module, args: Any, output: Tensor) -> None:
         self._flow.inputs[path] |= self._watcher.read(args[:1]).upstream

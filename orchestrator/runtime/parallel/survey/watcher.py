@@ -1,6 +1,6 @@
 """Follows each tensor of a forward pass from the operator that makes it to those that read it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from orchestrator.runtime.backend.torch_private import (
     has_values,
     local,
     name_of,
+    packer_of_saved_tensors,
     real_tensors,
     returns_an_alias,
     tensors_in,
@@ -32,11 +33,15 @@ _READ_ON_HOST = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 class Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, types: Mapping[Tensor, torch.dtype]
+    ) -> None:
         super().__init__()
-        self.flow, self._device = Flow(), device
+        self.flow, self._device, self._types = Flow(), device, types
         self.scope: nn.Module | Scope = Scope.LOSS
         self.time = 0
+        # The hook for saved tensors under which the scope began.
+        self.packer: Any = None
         # Whether code outside the blocks has branched since this was last cleared.
         self.has_branched = self._has_ever_branched = False
         self._activations = WeakIdKeyDictionary()
@@ -49,14 +54,15 @@ class Watcher(TorchDispatchMode):
 
     def on_device(self, own: Tensor) -> Tensor:
         """A model that has no values yet is run with zeros."""
-        if own.device == self._device:
+        shape, dtype, device = own.shape, self._types.get(own, own.dtype), self._device
+        if (own.device, own.dtype) == (device, dtype):
             return own
         if not has_values(torch.empty(0)):  # in a plan
-            self._own[copy := torch.empty(own.shape, dtype=own.dtype)] = own
-            return copy
-        with torch.no_grad(), real_tensors():
-            shape, dtype, device = own.shape, own.dtype, self._device
-            copy = torch.zeros(shape, dtype=dtype, device=device) if own.is_meta else own.to(device)
+            copy = torch.empty(shape, dtype=dtype)
+        else:
+            with torch.no_grad(), real_tensors():
+                blank = torch.zeros(shape, dtype=dtype, device=device)
+                copy = blank if own.is_meta else blank.copy_(own)
         self._own[copy] = own
         return copy
 
@@ -138,6 +144,7 @@ class Watcher(TorchDispatchMode):
         self.flow.readers[own].add(self.scope)
         if isinstance(own, nn.Parameter):
             self.flow.routes |= self._has_ever_branched
+            self.flow.checkpoints |= packer_of_saved_tensors() is not self.packer
             result.is_unsteady = True
             result.upstream |= {own}
             if own.requires_grad:
