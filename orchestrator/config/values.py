@@ -43,7 +43,8 @@ def apply(config: DictConfig, assignment: Assignment) -> None:
 
 def of_the_same_kind(assignment: Assignment, default: Any) -> Assignment:
     """A group's YAML is its schema: a number or a flag there stays one."""
-    if type(default) not in KINDS or "${" in str(assignment.value):
+    has_own_rule = assignment.key == "checkpointing"  # a flag, a word or a share
+    if type(default) not in KINDS or has_own_rule or "${" in str(assignment.value):
         return assignment
     return replace(assignment, value=Rule(type(default)).check(assignment.key, assignment.value))
 
