@@ -55,17 +55,17 @@ def test_a_mode_a_precision_and_a_metric_take_one_file_and_one_row_each(checkout
 
 def test_a_new_key_at_its_default_changes_no_id(checkout):
     spec = "orchestrator/core/spec.py"
-    insert(spec, "class Spec:\n", '    attention: str = "auto"\n')
+    insert(spec, "class Spec:\n", '    flavour: str = "auto"\n')
     insert(spec, "class Measure:\n", "    seconds: float = 1.0\n")
-    insert(spec, '`parallel` may have."""\n', "    expert: int = 1\n")
-    insert("conf/orchestrator.yaml", "\nparallel:\n", "  expert: 1\n")
+    insert(spec, '`parallel` may have."""\n', "    lanes: int = 1\n")
+    insert("conf/orchestrator.yaml", "\nparallel:\n", "  lanes: 1\n")
     program = (
         "import sys; from orchestrator.config.composer import composer\n"
         "from orchestrator.config.grid import build_grid\n"
         "with composer() as source:\n"
         "    print(*(point.spec.id for point in build_grid(source, sys.argv[1:]).points))"
     )
-    keys = ["attention=auto,math", "measure.seconds=1,2", "parallel.expert=1,2"]
+    keys = ["flavour=auto,math", "measure.seconds=1,2", "parallel.lanes=1,2"]
     ids = subprocess.check_output([sys.executable, "-c", program, *keys], text=True).split()
     assert ids[0] == grid_of("verify=true").points[0].spec.id
     assert len(set(ids)) == 8
