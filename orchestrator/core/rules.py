@@ -11,6 +11,7 @@ from orchestrator.core.options import SELECTIVE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _FLAGS = {"yes": True, "on": True, "no": False, "off": False}
+_SHARE = re.compile(r"\d?\.\d+")
 _SIZE = re.compile(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b")
 
 
@@ -78,6 +79,8 @@ class Rule:
 def checked_checkpointing(value: Any) -> bool | float | str:
     words = _FLAGS | {"true": True, "false": False, "y": True, "n": False, "1": True, "0": False}
     usual = words.get(str(value).lower(), value)
+    if isinstance(usual, str) and _SHARE.fullmatch(usual):  # as from a variable, or in quotes
+        usual = float(usual)
     if str(usual).lower() == SELECTIVE:
         return SELECTIVE
     if isinstance(usual, int | float) and 0 <= usual <= 1:

@@ -127,7 +127,7 @@ def test_the_products_that_are_computed_again(kind, blocks_again):
 
 
 def test_the_values_of_checkpointing():
-    given = [True, "yes", 1, "False", 0, 0.25, "Selective"]
+    given = [True, "yes", 1, "False", 0, "0.25", "Selective"]
     assert repr([*map(checked_checkpointing, given)]) == repr(
         [True, True, True, False, False, 0.25, "selective"]
     )
