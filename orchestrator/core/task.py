@@ -46,10 +46,10 @@ class Task:
     `measure` times steps, and analyses the model as well when `repeat` is 0. `probe` takes the
     steps that verification compares, and `reference` takes them in eager fp32. `curve` takes the
     timed steps in eager fp32, and `masks` lists a trial's dropout masks. `plan` is one process
-    that runs a step on fake tensors.
+    that runs a step on fake tensors. `rates` measures the device for `doctor`, and has no model.
     """
 
-    kind: Literal["measure", "probe", "reference", "curve", "masks", "plan"]
+    kind: Literal["measure", "probe", "reference", "curve", "masks", "plan", "rates"]
     spec: Spec
     repeat: int = 0
     check: Check = Check()
@@ -72,7 +72,7 @@ class Failure:
     rank: int | None = None
     # A collective broke because another rank failed first.
     secondary: bool = False
-    # A node or an agent died, which says nothing about the trial.
+    # A node died or ran out of memory, which may not be this trial's doing.
     retry: bool = False
     # The steps ran, and counting or profiling them failed.
     in_analysis: bool = False
@@ -120,6 +120,8 @@ class Placed:
 class Waiting:
     task: Task
     reason: str
+    # An autoscaler has been asked, so it is worth asking it for the next tasks too.
+    may_grow: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Cluster(Protocol):
     """Where tasks run. Each started task is answered by one `Finished`."""
 
     machines: list[dict[str, Any]]
-    # The CPUs and GPUs of each kind of node that is there, or that an autoscaler may add.
+    # The CPUs and GPUs of each node that was there at the start.
     shapes: list[tuple[float, float]]
     # More CPUs are handed out than there are cores.
     oversubscribed: bool
