@@ -30,6 +30,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from orchestrator.config.files import UserFiles
+from orchestrator.config.measure import mark_defaults
 from orchestrator.config.schema import BUILT_IN, Config
 from orchestrator.core.errors import ConfigError, closest, suggest
 
@@ -39,6 +40,7 @@ PRIMARY = "orchestrator"
 def _open_schema() -> DictConfig:
     """Its keys keep their types, and users' groups and helper keys may stand beside them."""
     typed = OmegaConf.structured(Config)
+    mark_defaults(typed)
     return OmegaConf.create({name: typed._get_node(name) for name in typed})
 
 

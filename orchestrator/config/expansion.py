@@ -13,6 +13,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from orchestrator.config import values
 from orchestrator.config.axes import SweepAxis, dimensions, read_axis
 from orchestrator.config.composer import Composer
+from orchestrator.config.measure import unmark_defaults
 from orchestrator.config.values import Assignment
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import MESH_AXES, REPLICA_AXES
@@ -32,6 +33,8 @@ class Base:
     choices: dict[str, str]
     # Whether it has a `${hydra:...}`, which costs milliseconds for each point.
     asks_hydra: bool
+    # Of `steps` and `repeats`, those that a file sets.
+    measure_in_files: set[str]
     # The last point's config, and what was assigned to make it.
     last: tuple[DictConfig, list[Assignment]] | None = None
 
@@ -204,5 +207,6 @@ def _compose(composer: Composer, lines: Sequence[str]) -> Base:
         for group, option in hydra.runtime.choices.items()
         if option is not None and not group.startswith("hydra/")
     }
+    in_files = unmark_defaults(config)
     defaults = dict(values.all_keys(cast(Any, OmegaConf.to_container(config))))
-    return Base(config, hydra, defaults, choices, "${hydra" in str(defaults))
+    return Base(config, hydra, defaults, choices, "${hydra" in str(defaults), in_files)

@@ -11,6 +11,7 @@ import yaml
 from orchestrator.config.axes import MOST_POINTS
 from orchestrator.config.composer import Composer
 from orchestrator.config.expansion import Base, Expansion, Experiment
+from orchestrator.config.measure import hold_what_is_given
 from orchestrator.config.schema import BUILT_IN, SHARED, Config
 from orchestrator.config.targets import check_target
 from orchestrator.config.validate import spec_of, validated
@@ -45,6 +46,8 @@ def build_grid(composer: Composer, overrides: Sequence[str], *, search: bool = F
             raw, base = expansion.config(experiment, settings)
             config = validated(expansion.resolve(raw))
             config.overrules = config.overrules or _overruled(base, experiment)
+            overridden = {key: axis.values for key, axis in experiment.axes.items()}
+            hold_what_is_given(config.measure, base.measure_in_files, overridden)
             config.ray.address = config.ray.address or os.environ.get("RAY_ADDRESS") or None
             first[:] = first or [(config, config.output or expansion.folder_of(base))]
         _check_shared(config, first[0][0])

@@ -40,12 +40,31 @@ _NOT_MODELS = {
 }
 
 
+USUAL_PRECISION = 0.05
+# The least time that a run is timed for. A GPU's clocks take longer to settle.
+_USUAL_SECONDS, _USUAL_SECONDS_ON_A_GPU = 0.25, 1.0
+
+
 @dataclass
 class Measure:
     warmup: int = setting(5, at_least=0)
     steps: int = setting(20, at_least=1)
     repeats: int = setting(3, at_least=1)
     pace_seconds: float = setting(2.0, at_least=0)
+    # Unless they are set, these three apply only if `steps` and `repeats` are left alone.
+    min_seconds: float | None = setting(None, at_least=0)
+    precision: float | None = setting(None, above=0, at_most=0.5)
+    budget_seconds: float | None = setting(None, at_least=0)
+
+    @property
+    def asks_for_precision(self) -> bool:
+        return bool(self.precision or self.budget_seconds) and self.budget_seconds != 0
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the number of runs depends on what they show."""
+        is_left_alone = self.repeats == Measure.repeats and self.budget_seconds is None
+        return is_left_alone or self.asks_for_precision
 
 
 @dataclass
@@ -171,10 +190,13 @@ class Spec:
     def id(self) -> str:
         """Equal for specs that measure the same thing.
 
-        The keys left out change no metric, but for `overrules`, which resuming looks at.
+        The keys left out change no metric, or only how well it is known. Resuming looks at
+        `overrules`.
         """
         placement = replace(self.placement, optional=False)
-        plain = replace(self, timeout=0.0, profile=False, placement=placement)
+        least = self.measure.min_seconds or None
+        measure = replace(self.measure, min_seconds=least, precision=None, budget_seconds=None)
+        plain = replace(self, timeout=0.0, profile=False, placement=placement, measure=measure)
         settings = without_later_defaults(asdict(plain))
         settings |= {"overrules": self.overrules} if self.kind == "script" else {}
         del settings["measure"]["pace_seconds"]
@@ -204,6 +226,13 @@ class Spec:
     def on_gpus(self) -> bool:
         """Its device has to be settled."""
         return DEVICES[self.device].is_gpu
+
+    @property
+    def min_timed_seconds(self) -> float:
+        """Of one run. Its device has to be settled."""
+        if self.measure.min_seconds is not None or self.measure.steps != Measure.steps:
+            return self.measure.min_seconds or 0.0
+        return _USUAL_SECONDS_ON_A_GPU if self.on_gpus else _USUAL_SECONDS
 
     def captured_as(self, mode: CaptureMode) -> "Spec":
         return replace(self, capture={"name": mode.name})
