@@ -15,10 +15,10 @@ from omegaconf import DictConfig, OmegaConf
 from orchestrator.config.composer import Composer
 from orchestrator.config.values import OPEN_GROUPS, all_keys
 from orchestrator.core.errors import ConfigError
+from orchestrator.host.shipping import FUNCTIONS
 
 Overrides = Sequence[str] | Mapping[str, Any]
-# In the current folder and not hidden, so that a cluster's nodes get it.
-_FUNCTIONS = Path("orchestrator-functions")
+_FUNCTIONS = Path(FUNCTIONS)
 _SWEEP = re.compile(r"(choice|range|interval|tag|int|float)\(.*\)")
 _SWEEPS = re.compile(rf"{_SWEEP.pattern}|[\w.-]+(,[\w.-]+)+")
 _TAKE_LISTS = ("parallel.rules", "tune.objective", "workload.command", "zip", "shrunk")
