@@ -1,11 +1,13 @@
 """From what a user names as the winner to its settings."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
+from orchestrator.host.redaction import restored
 from orchestrator.session import load
 
 
@@ -38,7 +40,13 @@ def spec_of_winner(winner: str | Path | Trial | Ranked) -> Spec:
         )
     if winner.status != "ok":
         raise ConfigError(f"trial {winner.id} ended as {winner.status}: {winner.error}")
-    return Spec.from_config(winner.config)
+    spec, who = Spec.from_config(winner.config), f"trial {winner.id}"
+    # The caller brings the workload or the command, so only these need their secrets again.
+    env, transform = (restored(node, needed_by=who) for node in (spec.env, spec.transform))
+    workload = spec.workload
+    if spec.kind == "script":
+        workload = workload | {"args": restored(workload["args"], needed_by=who)}
+    return replace(spec, env=env, transform=transform, workload=workload)
 
 
 def _is_config(name: str | Path) -> bool:

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, setup_globals
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hydra_plugins.orchestrator_launcher import KeepResult, LauncherConfig
 from orchestrator import session
@@ -21,6 +21,7 @@ from orchestrator.core.errors import ConfigError, OrchestratorError
 from orchestrator.core.spec import Point
 from orchestrator.core.trial import Trial
 from orchestrator.driver.verify.reference import is_reference
+from orchestrator.host.redaction import learn
 from orchestrator.report.formats import as_table
 
 # A real job is not cut off, unless `timeout` is among the overrides.
@@ -40,6 +41,7 @@ def launch(
     results, points = [], []
     for number, overrides in enumerate(jobs, first):
         job = context.config_loader.load_sweep_config(config, list(overrides))
+        learn([list(overrides), OmegaConf.to_container(job)])
         folder = _folder_of(job, number)
         points.append(_point(grid.points[0], settings, overrides, folder, number))
         task = [line for line in overrides if not line.startswith("hydra")]

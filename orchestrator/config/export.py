@@ -13,14 +13,18 @@ from orchestrator.config.schema import RaySettings
 from orchestrator.config.validate import spec_of, validated
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.spec import Spec
+from orchestrator.host.redaction import with_variables
 
 _GROUPS = ("workload", "capture", "parallel", "optimizer", "schedule")
 
 
 def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
-    """It names no option of a group, so it needs no other file and no later default changes it."""
+    """It names no option of a group, so it needs no other file and no later default changes it.
+
+    `config` is the one that ran, not its row's. Its secrets become `${oc.env:NAME}`.
+    """
     defaults = ["orchestrator_schema", "_self_", *({group: None} for group in _GROUPS)]
-    whole = {"defaults": defaults, **_as_text(config), "ray": asdict(ray)}
+    whole = {"defaults": defaults, **_as_text(with_variables(config | {"ray": asdict(ray)}))}
     whole["hydra"] = {"sweep": {"dir": SWEEP_DIR}}
     return "# orchestrator --config-dir THIS_FOLDER --config-name best\n" + OmegaConf.to_yaml(whole)
 
@@ -44,4 +48,7 @@ def _as_text(value: Any) -> Any:
         return {key: _as_text(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_text(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return re.sub(r"(\\*)\0(.*?)\0", r"\1\1${oc.env:\2}", text)

@@ -61,5 +61,5 @@ class ObjectStore:
         try:
             yield
         except Exception as error:  # every back end has errors of its own
-            cause = (str(error) or type(error).__name__).splitlines()[0]
+            cause = (redact(str(error)) or type(error).__name__).splitlines()[0]
             raise kind(redact(f"output={self._uri}: {cause}")) from error

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from orchestrator.core.errors import InvalidTrial, OrchestratorError
 from orchestrator.core.task import Failure, Status
 from orchestrator.host.fingerprints import is_users
+from orchestrator.host.redaction import redact
 
 # The host's allocators; torch, CUDA's runtime and driver, Triton and NCCL; cuBLAS, cuDNN and cuFFT.
 _OUT_OF_MEMORY = re.compile(
@@ -50,7 +51,7 @@ def explain(error: BaseException, rank: int) -> Failure:
             return Failure("invalid", str(cause), rank)
     status: Status = "oom" if is_out_of_memory(error) else "error"
     kind = "" if isinstance(error, OrchestratorError) else f"{type(error).__name__}: "
-    lines = [f"rank {rank}: {kind}{str(error).strip()[:_MOST_CHARACTERS]}"]
+    lines = [f"rank {rank}: {kind}{redact(str(error)).strip()[:_MOST_CHARACTERS]}"]
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
     lines += [f"  {f.filename}:{f.lineno} in {f.name}: {f.line}" for f in reversed(frames[-3:])]
     echo = isinstance(error, dist.DistError) or (

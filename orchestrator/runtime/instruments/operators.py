@@ -15,6 +15,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
+from orchestrator.host.redaction import redact
 from orchestrator.runtime.backend import distributed
 from orchestrator.runtime.backend.device import Stepping, device_at, is_accelerator, synchronize
 from orchestrator.runtime.backend.torch_private import name_of, tensors_in
@@ -80,7 +81,8 @@ def profiling(device: torch.device) -> Stepping[tuple[list[dict[str, Any]], int,
     operators.sort(key=lambda operator: -operator.seconds)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
-        trace = gzip.compress(Path(folder, "trace.json").read_bytes(), compresslevel=3)
+        text = Path(folder, "trace.json").read_text(errors="replace")
+    trace = gzip.compress(redact(text).encode(), compresslevel=3)
     return list(map(asdict, operators)), launches, base64.b64encode(trace).decode()
 
 

@@ -13,6 +13,7 @@ from orchestrator.core.reports import CommandReport
 from orchestrator.core.spec import Spec
 from orchestrator.core.step_log import StepLog
 from orchestrator.core.task import Failure, Status
+from orchestrator.host.redaction import redact
 from orchestrator.runtime.backend import failures
 from orchestrator.runtime.backend.cpu import resident_set_peak
 
@@ -35,11 +36,11 @@ def run_command(spec: Spec, rendezvous: int | None) -> CommandReport:
     with process:
         for line in process.stdout or []:
             print(line, end="")
-            tail.append(f"\n  output: {line.rstrip()[:_LONGEST_LINE]}")
+            tail.append(line)
             if log.read(line):
                 resident = resident_set_peak(process.pid) or resident
     if process.returncode:
-        raise failures.Explained(_failure(process.returncode, "".join(tail)))
+        raise failures.Explained(_failure(process.returncode, _shown(tail)))
     report = _report(spec, program, steps := log.steps())
     report["metrics"] |= {"peak_reserved_bytes": resident} if resident else {}
     if not any(re.search(rf"(?<!\d){n}(?!\d)", " ".join(arguments[1:])) for n in _batches(spec)):
@@ -53,8 +54,12 @@ def run_command(spec: Spec, rendezvous: int | None) -> CommandReport:
             else f'JSON with "{program.field}"'
         )
         found = f"only {len(steps)} lines, which is all warm-up," if steps else "no line"
-        report["silence"] = f"{found} of the output matched {wanted}{''.join(tail)}"
+        report["silence"] = f"{found} of the output matched {wanted}{_shown(tail)}"
     return report
+
+
+def _shown(lines: deque[str]) -> str:
+    return "".join(f"\n  output: {redact(line).rstrip()[:_LONGEST_LINE]}" for line in lines)
 
 
 def _report(spec: Spec, program: Program, steps: list[dict[str, float]]) -> CommandReport:
