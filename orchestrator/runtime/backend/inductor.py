@@ -1,19 +1,23 @@
 """Dynamo and Inductor. Every use of their private modules is in this file."""
 
+import contextlib
 import os
 import re
 import shutil
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
 
-from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.errors import ConfigError, OrchestratorError
 from orchestrator.core.spec import digest
+from orchestrator.host import cache as cache_care
 from orchestrator.host.fingerprints import fingerprint
 from orchestrator.host.machine import cache_folder, cpu_name
 from orchestrator.host.patching import replaced, updated
@@ -25,6 +29,7 @@ _FASTER_IN_ATEN = (
     _ATEN.max_pool2d_with_indices.default,
     _ATEN.max_pool2d_with_indices_backward.default,
 )
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _ON_CPU = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
 
 
@@ -32,15 +37,20 @@ def preload() -> None:
     """For the fork server, so that no rank has to wait for it."""
     import torch._inductor.compile_fx  # noqa: F401
 
+    with contextlib.suppress(ConfigError):  # the rank reports it
+        _trim(cache_folder() / "inductor")
 
-def configure_rank(threads: int) -> None:
+
+def configure_rank(threads: int) -> list[str]:
+    """Returns warnings for the row."""
     from torch._inductor import config
 
-    use_the_sweeps_cache()
+    problems = _open_the_cache()
     allow_a_graph_for_each_block()
     config.compile_threads = threads
     # Otherwise Dynamo falls back to eager after a few recompilations, and the row would not say.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    return problems
 
 
 def allow_a_graph_for_each_block() -> None:
@@ -50,12 +60,57 @@ def allow_a_graph_for_each_block() -> None:
 
 def use_the_sweeps_cache() -> None:
     """Unless the user has chosen a folder. It holds for the whole process."""
+    for problem in _open_the_cache():
+        warnings.warn(problem, stacklevel=2)
+
+
+def _open_the_cache() -> list[str]:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    problems = [cache_care.make_ours_writable()]
     # Importing torch fills this variable with a default under /tmp, which does not last.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+    if os.environ.get(_CACHE_VARIABLE) in (None, default_cache_dir()):
+        os.environ[_CACHE_VARIABLE] = str(cache_folder() / "inductor")
+    chosen = Path(os.environ[_CACHE_VARIABLE])
+    problems.append(cache_care.make_writable(_CACHE_VARIABLE, chosen, "locks"))
+    _trim(cache_folder() / "inductor")
     _remember_instruction_sets()
+    _rebuild_damaged_files()
+    return list(filter(None, problems))
+
+
+@cache
+def _trim(folder: Path) -> None:
+    cache_care.trim(folder, cache_care.most_bytes())
+
+
+@cache
+def _rebuild_damaged_files() -> None:
+    """Inductor takes any file that exists for whole, also after a full disk or a power cut."""
+    from torch._inductor import codecache
+    from torch.utils._filelock import FileLock
+
+    write, build = codecache.write, codecache._worker_compile_cpp
+
+    @wraps(write)
+    def write_whole(content: str | bytes, *args: Any, **kwargs: Any) -> tuple[str, str]:
+        key, path = write(content, *args, **kwargs)
+        # The key leaves out the space around the content.
+        data = (content if isinstance(content, bytes) else content.encode()).strip()
+        if os.path.getsize(path) < len(data):
+            codecache.write_atomic(path, content)
+        return key, path
+
+    @wraps(build)
+    def build_whole(lock_path: str, builders: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        with FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):
+            for path in (builder.get_target_file_path() for builder in builders):
+                if sys.platform == "linux" and cache_care.is_damaged_binary(path):
+                    print(f"{path} was damaged, and is built again", file=sys.stderr)
+                    os.unlink(path)
+        build(lock_path, builders, *args, **kwargs)
+
+    vars(codecache).update(write=write_whole, _worker_compile_cpp=build_whole)
 
 
 def cache_folders() -> list[str]:
