@@ -1,7 +1,6 @@
 """The results folder: one writer, any number of readers. docs/results.md gives the format."""
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -11,22 +10,24 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from orchestrator.core.errors import ConfigError, StoreError
+from orchestrator.core.spec import digest
 from orchestrator.core.study import Study
 from orchestrator.core.trial import Trial
 from orchestrator.host import fingerprints
-from orchestrator.host.redaction import redact
+from orchestrator.host.redaction import redact, redact_row
 
 FORMAT = 1
 MANIFEST, ROWS, LOGS, TRACES = "manifest.json", "results.jsonl", "logs", "traces"
 STUDY, BEST, REPORT = "study.json", "best.yaml", "report.html"
+_LOCK = ".lock"
+_INTACT = ". The trials stored so far are intact; run the same command again to resume"
 
 
 def read(folder: Path) -> dict[str, Trial]:
     """The latest row of each trial, by id."""
     _check_format(folder)
     path = folder / ROWS
-    # What follows the last newline is a row still being written, or one cut short by a crash.
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines = _whole_rows(path.read_bytes()).split(b"\n") if path.exists() else []
     trials = {}
     for number, line in enumerate(lines, 1):
         try:
@@ -40,17 +41,32 @@ def read(folder: Path) -> dict[str, Trial]:
     return trials
 
 
+def _whole_rows(data: bytes) -> bytes:
+    """Less a last row that is still being written, or that a crash has cut short."""
+    start = data.rfind(b"\n") + 1
+    try:
+        json.loads(data[start:])
+    except ValueError:
+        return data[:start]
+    return data + b"\n"  # an editor has taken its newline away
+
+
 def flag_outdated(trials: Collection[Trial]) -> Iterator[Trial]:
-    """Notes the rows that a folder holds from before an edit of the user's files."""
+    """Notes the rows that a folder holds from before an edit of the user's files, or an upgrade."""
     newest: dict[str, str] = {}
+    libraries: dict[str, str] = {}
     for trial in sorted(trials, key=lambda trial: trial.finished_at or ""):
         newest |= trial.sources
+        libraries |= trial.environment.get("libraries", {})
     for trial in trials:
         notes = [
             f"measured with an earlier version of {name}"
             for name, mark in trial.sources.items()
             if mark != newest[name] and fingerprints.WRITTEN not in (mark, newest[name])
         ]
+        if not (own := trial.environment.get("libraries", {})).items() <= libraries.items():
+            name = next(name for name in own if own[name] != libraries[name])
+            notes.append(f"measured with {name} {own[name]}, and later rows with {libraries[name]}")
         yield replace(trial, notes=trial.notes + notes[:1]) if notes else trial
 
 
@@ -75,9 +91,14 @@ class Writer:
         self.mirrors: list[Mirror] = []
         self._descriptor = descriptor
 
+    def origin(self) -> str:
+        """Tells this folder from others of its name, wherever it is moved: its first row."""
+        with (self.folder / ROWS).open("rb") as rows:
+            return digest(rows.readline().strip().decode(errors="replace"))
+
     def append(self, trial: Trial) -> Trial:
         """Returns the trial as stored, once it is on disk."""
-        row = _finite(redact(trial.to_dict()))
+        row = _finite(redact_row(trial.to_dict()))
         self.append_line((json.dumps(row, allow_nan=False) + "\n").encode())
         return Trial(**row)
 
@@ -98,35 +119,47 @@ class Writer:
 
     def save(self, name: str, content: bytes) -> None:
         path = self.folder / name
+        draft = path.with_name(f".{path.name}")  # a reader never sees half of it
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}")  # a reader never sees half of it
             draft.write_bytes(content)
             draft.replace(path)
         except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
             raise _cannot_write(path, error) from None
         for mirror in self.mirrors:
             mirror.file(name, content)
 
+    def save_report(self, page: bytes) -> str | None:
+        """Returns a warning if it fails, since the rows can make it again."""
+        try:
+            self.save(REPORT, page)
+        except StoreError as error:
+            with contextlib.suppress(OSError):
+                (self.folder / REPORT).unlink()  # it would show an earlier sweep
+            cause = str(error).partition(_INTACT)[0]
+            return f"warning: {cause}; `orchestrator report --format html` makes it from the rows"
+        return None
+
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
+    import filelock  # reading needs none
+
     if (folder / MANIFEST).exists():
         _check_format(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ROWS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise ConfigError(f"output={folder}: {error.strerror}") from None
-    try:
+    with contextlib.ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
+            rows = held.enter_context((folder / ROWS).open("ab", buffering=0))
+        except filelock.Timeout:
             raise ConfigError(f"output={folder} is in use by another sweep") from None
-        _prepare(folder, descriptor)
-        yield Writer(folder, descriptor)
-    finally:
-        os.close(descriptor)
+        except OSError as error:
+            raise ConfigError(f"output={folder}: {error.strerror}") from None
+        _prepare(folder, rows.fileno())
+        yield Writer(folder, rows.fileno())
 
 
 def _prepare(folder: Path, descriptor: int) -> None:
@@ -140,12 +173,16 @@ def _prepare(folder: Path, descriptor: int) -> None:
                 draft.flush()
                 os.fsync(draft.fileno())
             os.replace(draft.name, folder / MANIFEST)
-            directory = os.open(folder, os.O_RDONLY)
-            os.fsync(directory)
-            os.close(directory)
+            if os.name == "posix":  # Windows cannot open a folder
+                directory = os.open(folder, os.O_RDONLY)
+                os.fsync(directory)
+                os.close(directory)
         except OSError as error:
             raise _cannot_write(folder / MANIFEST, error) from None
-    os.ftruncate(descriptor, rows.rfind(b"\n") + 1)
+    if (whole := len(_whole_rows(rows))) > len(rows):
+        Writer(folder, descriptor).append_line(b"\n")
+    else:
+        os.ftruncate(descriptor, whole)
 
 
 def _check_format(folder: Path) -> None:
@@ -161,10 +198,7 @@ def _check_format(folder: Path) -> None:
 
 
 def _cannot_write(path: Path, error: OSError) -> StoreError:
-    return StoreError(
-        f"cannot write {path}: {error.strerror}. The trials stored so far are intact; "
-        "run the same command again to resume"
-    )
+    return StoreError(f"cannot write {path}: {error.strerror}{_INTACT}")
 
 
 def _finite(value: Any) -> Any:
