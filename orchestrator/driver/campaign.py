@@ -4,8 +4,6 @@ import base64
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
-from pathlib import Path
 from typing import Protocol, cast
 
 from orchestrator.core.options import settled_device
@@ -17,11 +15,11 @@ from orchestrator.core.task import Cluster, Finished, Placed, Waiting
 from orchestrator.core.trial import FINDINGS, Trial
 from orchestrator.driver.scheduler import Scheduler, Script, T
 from orchestrator.driver.store import results_folder
+from orchestrator.driver.store.freshness import Freshness, with_libraries
 from orchestrator.driver.trial import aggregate, corrections
 from orchestrator.driver.trial.lifecycle import eager_twin
-from orchestrator.host import fingerprints
 from orchestrator.host.machine import machine_type
-from orchestrator.host.redaction import redact
+from orchestrator.host.redaction import redact, redact_row
 
 _MOST_CPUS_PER_GPU = 8
 
@@ -46,14 +44,14 @@ class Campaign:
     ) -> None:
         self.cluster, self.observer, self.study = cluster, observer, study
         self._writer = writer
-        self.stored = results_folder.read(writer.folder)
+        # An earlier version may have stored what is a secret to this one.
+        rows = (redact_row(one.to_dict()) for one in results_folder.read(writer.folder).values())
+        self.stored = {row["id"]: Trial(**row) for row in rows}
         # This command's rows, new or resumed.
         self.trials: dict[str, Trial] = {}
         self.specs: dict[str, Spec] = {}
         self._machine_types = {machine_type(machine) for machine in cluster.machines}
-        self._fingerprint = cache(
-            lambda n: fingerprints.fingerprint(fingerprints.locate(n, Path.cwd()))
-        )
+        self._freshness = Freshness(cluster.machines)
 
     def settle(self, point: Point) -> Point:
         """Fills in the settings that were left to the hardware."""
@@ -81,20 +79,22 @@ class Campaign:
             )
             and not (lacks_profile and trial.status == "ok")
             and all(machine_type(machine) in self._machine_types for machine in ran_on)
-            and all(
-                mark in (fingerprints.WRITTEN, self._fingerprint(name))
-                for name, mark in trial.sources.items()
-            )
+            and not self._freshness.what_changed(trial)
         )
         if holds:
             self.trials[trial.id], self.specs[trial.id] = trial, spec
+            for warning in self._freshness.unchecked(trial):
+                self.observer.say(warning)
         return trial if holds else None
 
     def record(self, spec: Spec, trial: Trial, *, announce: bool = True) -> Trial:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        trial = corrections.stamped(replace(trial, finished_at=now))
+        trial = corrections.stamped(with_libraries(replace(trial, finished_at=now)))
         earlier = None if trial.id in self.trials else self.stored.get(trial.id)
-        if earlier and (reason := corrections.why_outdated(earlier, spec)):
+        if earlier and (
+            reason := corrections.why_outdated(earlier, spec)
+            or self._freshness.what_changed(earlier)
+        ):
             trial = aggregate.noted(trial, f"the stored row was run again: {reason}")
         twin = eager_twin(spec)
         if trial.runs and twin and (eager := self.trials.get(twin.id)) and eager.runs:

@@ -4,11 +4,14 @@ import hashlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.core.spec import Spec, digest, flatten
+from orchestrator.host.shipping import holds_no_input, is_left_behind
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # In place of a fingerprint: the run changed this path, so it is an output and not an input.
@@ -17,6 +20,12 @@ _PACKAGE_MARK = "<orchestrator>/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _READ_WHOLE_BELOW = 16 * 2**20
 _MOST_FOLDER_ENTRIES = 1000
+# After a folder's name: all that is in it at any depth, where that is more than its own files.
+NESTED = "/**"
+MOST_NESTED = 20_000
+# Begins the fingerprint of a folder that has more entries than that.
+PARTIAL = "partial-"
+_MOST_NESTED_READ, _MOST_NESTED_BYTES = 2000, 32 * 2**20
 
 
 @cache
@@ -28,24 +37,32 @@ def is_users(filename: str) -> bool:
     return not (installed or filename.startswith(("<", _STANDARD_LIBRARY)))
 
 
-def named_by(spec: Spec, folder: Path) -> dict[str, str]:
+def named_by(spec: Spec, folder: Path, *, nested: bool = True) -> dict[str, str]:
     """The files and folders that the workload's arguments name."""
     values = [value for _, value in flatten({"workload": spec.workload, "data": spec.data})]
     names = [item for v in values for item in (v if isinstance(v, list) else [v])]
     if spec.kind == "script":  # as in --data=FILE; a job's own words name its outputs
         names = [str(name).rpartition("=")[2] for name in names if name not in _of_job(spec)]
     paths = [folder / n for n in names if isinstance(n, str) and n and os.path.exists(folder / n)]
-    return {_portable(path, folder): fingerprint(path) for path in paths}
+    found = {_portable(path, folder): fingerprint(path) for path in paths}
+    for path in filter(has_more, paths if nested else []):
+        found[_portable(path, folder) + NESTED] = _of_all_in(path)
+    return found
 
 
 def used_by(
-    spec: Spec, folder: Path, named_before: dict[str, str], read: Iterable[str] = ()
+    spec: Spec,
+    folder: Path,
+    named_before: dict[str, str],
+    read: Iterable[str] = (),
+    *,
+    nested: bool = True,
 ) -> dict[str, str]:
     """At the end of a run: the user's modules and `read` files, and the paths that it was given."""
     package = spec.workload["_target_"].partition(".")[0]
     found = {
         name: mark if named_before.get(name) == mark else WRITTEN
-        for name, mark in named_by(spec, folder).items()
+        for name, mark in named_by(spec, folder, nested=nested).items()
     }
     for path in (Path(file) for file in read if is_users(file) and os.path.isfile(file)):
         found[_portable(path, folder)] = fingerprint(path)
@@ -75,6 +92,8 @@ def locate(name: str, folder: Path) -> Path:
 
 def fingerprint(path: Path) -> str:
     """Content for small files; size and time for large ones; a folder's own files."""
+    if f"/{path.name}" == NESTED:
+        return _of_all_in(path.parent)
     try:
         if path.is_dir():
             entries = sorted(path.iterdir())[:_MOST_FOLDER_ENTRIES]
@@ -85,6 +104,57 @@ def fingerprint(path: Path) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     except OSError:
         return "unreadable"
+
+
+def has_more(path: Path) -> bool:
+    """Whether it is a folder whose plain fingerprint leaves something out."""
+    entries = list(islice(_entries(path), _MOST_FOLDER_ENTRIES + 1))
+    return len(entries) > _MOST_FOLDER_ENTRIES or any(e.parent != path for e in entries)
+
+
+def last_change(folder: Path) -> float:
+    """At any depth. Deleting a file changes its folder."""
+    entries = islice(_entries(folder, folders_too=True), MOST_NESTED)
+    return max((path.stat().st_mtime for path in entries), default=0.0)
+
+
+def _of_all_in(folder: Path) -> str:
+    """Content for the first files, since a copy has other times; size and time for the rest."""
+    files, marks, read = list(islice(_entries(folder), MOST_NESTED + 1)), [], 0
+    try:
+        for index, path in enumerate(files[:MOST_NESTED]):
+            status = path.stat()
+            mark: object = status.st_size, int(status.st_mtime)
+            if index < _MOST_NESTED_READ and read + status.st_size <= _MOST_NESTED_BYTES:
+                mark, read = fingerprint(path), read + status.st_size
+            marks.append((str(path)[len(str(folder)) :], mark))
+    except OSError:
+        return "unreadable"
+    return (PARTIAL if len(files) > MOST_NESTED else "") + digest(marks)
+
+
+def _entries(top: Path, *, folders_too: bool = False) -> Iterator[Path]:
+    """Its files, the shallow ones first. What is never shipped is no input either."""
+    waiting, seen = deque([top]), set[tuple[int, int]]()
+    while waiting and len(seen) < MOST_NESTED:
+        folder = waiting.popleft()
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            status = folder.stat()
+            if (status.st_dev, status.st_ino) in seen:
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            if folder != top and holds_no_input([entry.name for entry in entries]):
+                continue
+            if folders_too:
+                yield folder
+            for entry in (entry for entry in entries if not is_left_behind(entry.name)):
+                if entry.is_dir():
+                    waiting.append(folder / entry.name)
+                elif entry.is_file():
+                    yield folder / entry.name
+        except OSError:  # no folder, or one that the trial cannot read either
+            continue
 
 
 def _of_job(spec: Spec) -> list[str]:

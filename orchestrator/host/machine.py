@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from orchestrator.host import libraries
+
 # The fields that make two machines interchangeable for a result.
 _TYPE_FIELDS = ("cpu", "cores", "gpu", "torch")
 
@@ -28,6 +30,7 @@ def describe() -> dict[str, Any]:
         "torch": version_of("torch"),
         "ray": version_of("ray"),
         "orchestrator": version_of("ray-torch-orchestrator"),
+        "libraries": libraries.installed(),
     }
 
 

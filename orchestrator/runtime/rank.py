@@ -14,7 +14,7 @@ import torch
 
 from orchestrator.core.reports import Report
 from orchestrator.core.task import Launch, Task
-from orchestrator.host import fingerprints
+from orchestrator.host import cache, fingerprints, libraries, redaction
 from orchestrator.runtime.backend import distributed, failures, heap, inductor
 from orchestrator.runtime.instruments.pace import wants_pace
 from orchestrator.runtime.instruments.pacer import pacer
@@ -33,24 +33,33 @@ _CHECKS: dict[str, Callable[[Task, torch.device], Report]] = {
     "curve": curve,
     "masks": list_masks,
 }
+# Once in the fork server, as it imports the libraries, and not in every rank.
+libraries.providers()
 
 
 def run(launch: Launch, rendezvous: int | None, send: Callable[[Any], NoReturn]) -> NoReturn:
     """`send` ends the process."""
     started = time.perf_counter()
     task, folder = launch.task, Path(launch.folder)
-    named = fingerprints.named_by(task.spec, folder)
+    rank = int(launch.env["RANK"])
+    named = fingerprints.named_by(task.spec, folder, nested=rank == 0)
+    warnings: list[str] = []
 
     def end(result: Report | BaseException, read: Sequence[str] = ()) -> NoReturn:
-        sent: dict[str, Any] = {"report": result, "failure": None}
         if isinstance(result, BaseException):
             traceback.print_exception(result)
-            failure = failures.explain(result, int(launch.env["RANK"]))
-            sent = {"report": None, "failure": asdict(failure)}
-        send(sent | {"sources": fingerprints.used_by(task.spec, folder, named, read)})
+            failure = redaction.redact(asdict(failures.explain(result, rank)))
+            sent = {"report": None, "failure": failure}
+        else:
+            sent = {"report": _for_the_row(result, warnings), "failure": None}
+        sources = fingerprints.used_by(task.spec, folder, named, read, nested=rank == 0)
+        if task.kind != "plan" and task.spec.kind != "command":
+            sources |= {libraries.MARK + name: v for name, v in libraries.imported().items()}
+        # A node, or the user's code, may have secrets that the driver has never seen.
+        send(sent | {"sources": sources, "secrets": redaction.known()})
 
     try:
-        _settle_in(launch)
+        warnings += _settle_in(launch)
         if task.spec.kind == "script":
             if rendezvous is not None:
                 os.close(rendezvous)  # the script listens on that port itself
@@ -59,6 +68,13 @@ def run(launch: Launch, rendezvous: int | None, send: Callable[[Any], NoReturn])
     except BaseException as error:
         end(error)
     end(report)
+
+
+def _for_the_row(report: Any, warnings: list[str]) -> Any:
+    if "notes" in report:
+        report["notes"] = [*report["notes"], *warnings]
+    texts = {key: report[key] for key in ("notes", "returned") if report.get(key)}
+    return report | redaction.redact(texts) if texts else report
 
 
 def _perform(task: Task, rendezvous: int | None, started: float) -> Report:
@@ -85,8 +101,10 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> Report:
     return report
 
 
-def _settle_in(launch: Launch) -> None:
+def _settle_in(launch: Launch) -> list[str]:
+    """Returns warnings for the row."""
     heap.shuffle()
+    redaction.learn(vars(launch.task.subject or launch.task.spec))
     os.environ.update(launch.env)
     os.sched_setaffinity(0, launch.cores)
     os.chdir(launch.folder)
@@ -97,4 +115,5 @@ def _settle_in(launch: Launch) -> None:
     threads = launch.task.spec.cpus_per_rank or 1
     torch.set_num_threads(threads)
     if launch.task.spec.compiles and launch.task.kind != "plan":
-        inductor.configure_rank(threads)
+        return inductor.configure_rank(threads)
+    return list(filter(None, [cache.make_ours_writable()]))
