@@ -1,14 +1,16 @@
 """Copies of the results in experiment trackers."""
 
+import io
 import os
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.core.results import Ranked
-from orchestrator.core.spec import flatten, settings_of
+from orchestrator.core.spec import digest, flatten, settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.host.patching import updated
 from orchestrator.host.redaction import redact
@@ -25,19 +27,26 @@ _MLFLOW_DEFAULTS = {
 _LONGEST_PARAMETER = 6000
 
 
-def send(results: Ranked, targets: dict[str, str | None], warn: Callable[[str], None]) -> None:
-    """A tracker that fails costs a warning: the results are stored already."""
-    for name, sink in (("mlflow", _to_mlflow), ("tensorboard", _to_tensorboard)):
+def send(
+    results: Ranked, targets: dict[str, str | None], warn: Callable[[str], None], origin: str = ""
+) -> None:
+    """A tracker that fails costs a warning: the results are stored already.
+
+    `origin` tells their folder from others of its name.
+    """
+    to_mlflow = partial(_to_mlflow, origin=origin or digest(str(results.output)))
+    for name, sink in (("mlflow", to_mlflow), ("tensorboard", _to_tensorboard)):
         try:
-            if target := targets[name]:
+            if target := targets.get(name):
                 sink(results, target)
         except Exception as error:  # each has errors of its own
-            cause = (str(error) or type(error).__name__).splitlines()[0]
-            hint = "; install the extra `track`" if isinstance(error, ImportError) else ""
-            warn(redact(f"warning: track.{name} was not written: {cause}{hint}"))
+            cause = (redact(str(error)) or type(error).__name__).splitlines()[0]
+            lacks_ours = isinstance(error, ImportError) and error.name
+            hint = "; install the extra `track`" if lacks_ours else ""
+            warn(f"warning: track.{name} was not written: {cause}{hint}")
 
 
-def _to_mlflow(results: Ranked, uri: str) -> None:
+def _to_mlflow(results: Ranked, uri: str, origin: str) -> None:
     """An experiment named after the results folder, with one run for each trial."""
 
     with updated(os.environ, _MLFLOW_DEFAULTS | dict(os.environ)):
@@ -48,10 +57,12 @@ def _to_mlflow(results: Ranked, uri: str) -> None:
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)
         for trial in results:
-            earlier = client.search_runs([experiment], f"tags.trial = '{trial.id}'")
-            if any(run.data.tags["finished_at"] == trial.finished_at for run in earlier):
+            alike = client.search_runs([experiment], f"tags.trial = '{trial.id}'")
+            if any(run.data.tags.get("finished_at") == trial.finished_at for run in alike):
                 continue
+            earlier = [run for run in alike if run.data.tags.get("origin") == origin]
             tags = {"trial": trial.id, "status": trial.status, "verified": str(trial.verified)}
+            tags["origin"] = origin
             run = client.create_run(experiment, tags=tags | {"finished_at": ""}, run_name=trial.id)
             now, id_ = int(time.time() * 1000), run.info.run_id
             metrics = [Metric(_plain(k), v, now, 0) for k, v in _numbers(trial).items()]
@@ -68,6 +79,7 @@ def _to_mlflow(results: Ranked, uri: str) -> None:
 
 def _to_tensorboard(results: Ranked, folder: str) -> None:
     """A run for each trial, with its settings as hyperparameters."""
+    import fsspec
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -76,17 +88,19 @@ def _to_tensorboard(results: Ranked, folder: str) -> None:
     def scalars(values: dict[str, float]) -> Any:
         return Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()])
 
+    files, root = fsspec.url_to_fs(folder, skip_instance_cache=True)
     for trial in results:
         summaries = [(0, hparams_pb(_texts(trial), trial.id)), (0, scalars(_numbers(trial)))]
         summaries += [(step, scalars({"loss": loss})) for step, loss in enumerate(trial.losses)]
         events = [Event(wall_time=time.time(), file_version="brain.Event:2")]
         events += [Event(wall_time=time.time(), step=step, summary=one) for step, one in summaries]
+        content = io.BytesIO()
+        for event in events:
+            RecordWriter(content).write(event.SerializeToString())
+        if "file" in files.protocol:
+            files.makedirs(f"{root}/{trial.id}", exist_ok=True)
         # One name, so that resuming replaces the file.
-        path = Path(folder, trial.id, "events.out.tfevents.orchestrator").expanduser()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            for event in events:
-                RecordWriter(file).write(event.SerializeToString())
+        files.pipe_file(f"{root}/{trial.id}/events.out.tfevents.orchestrator", content.getvalue())
 
 
 def _numbers(trial: Trial) -> dict[str, float]:
