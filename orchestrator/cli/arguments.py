@@ -10,30 +10,59 @@ from orchestrator.core.script import Invocation
 from orchestrator.host.machine import version_of
 
 USAGE = """\
-Find the fastest correct way to run a PyTorch model.
+Find the fastest correct way to run your PyTorch training, and learn why.
 
-  orchestrator tune [OVERRIDE...] -- python train.py ...
-                                   search the settings for a script, which stays as it is
-  orchestrator apply DIR -- python train.py ...
-                                   run the real training with the winner
-  orchestrator OVERRIDE...         run a trial or a sweep, and rank it
-  orchestrator tune OVERRIDE...    search the space for the best, in a part of the runs
-  orchestrator plan OVERRIDE...    estimate FLOPs and memory, and run nothing
-  orchestrator report DIR          show stored results
-  orchestrator compare BASE NEW    exit 1 on a real slowdown between two results folders
-  orchestrator submit --address URL [--no-wait] -- OVERRIDE...
-                                   run the sweep as a Ray job, and bring its results here
-  orchestrator job status|attach|fetch|stop DIR
-  orchestrator doctor [ray.address=HOST:PORT]
-                                   check this machine or a cluster
+Speed up a script, which stays as it is:
+  orchestrator tune [KEY=VALUE...] -- python train.py ...   search for the best settings
+  orchestrator apply DIR -- python train.py ...             train with the winner
 
-  orchestrator workload=gpt batch_size=8,16 world_size=1,2 capture=eager,fused
+Study a model:
+  orchestrator KEY=A,B ...         run every combination, and rank them
+  orchestrator tune KEY=A,B ...    search for the best, in fewer runs
+  orchestrator plan KEY=VALUE ...  predict speed, memory and cost, with no GPU
+
+Read results:
+  orchestrator report DIR          show a results folder
+  orchestrator compare BASE NEW    exit 1 if the new results are slower
+
+Use a cluster:
+  orchestrator doctor [ray.address=HOST:PORT]                   check it, or this machine
+  orchestrator submit --address URL [--no-wait] -- KEY=A,B ...  run a sweep as a Ray job
+  orchestrator job status|attach|fetch|stop DIR                 follow that job
+
+For example:
+  orchestrator workload=gpt batch_size=8,16 capture=eager,fused output=runs/a
+  orchestrator plan workload=gpt workload.size=1558m world_size=8 plan.gpu=h100 --search
+
+Common keys (KEY=VALUE sets one, and KEY=A,B tries both):
+  workload          the model: a built-in one, hf with workload.name=MODEL, or custom with
+                    workload._target_=MODULE.FUNCTION
+  batch_size        samples in one micro-batch of one data-parallel replica
+  accumulation      micro-batches in one optimizer step
+  global_batch      samples in one optimizer step; held fixed while other keys vary
+  world_size        how many ranks (processes, one for each GPU)
+  precision         fp32, tf32, bf16, fp16 or fp8
+  capture           eager, or a way to compile or replay the step, such as fused
+  parallel          how the replicas share the weights: ddp, zero1 or fsdp
+  parallel.tensor   ranks that split each layer; also .pipeline, .context and .expert
+  checkpointing     recompute activations to save memory: true, selective, or a share like 0.5
+  profile           true finds what limits each trial
+  verify            false skips the check against plain eager fp32
+  measure.repeats   a fixed number of runs for each trial; 1 is a quick look
+  output            the results folder; naming it again resumes
+  tune.seconds      how long to search; tune.budget limits the configurations instead
+  plan.gpu          the GPU to predict for, such as h100
+  plan.tokens       the length of the training; with price (a GPU-hour), it gives the cost
+  ray.address       a cluster to join: HOST:PORT or auto
+docs/config.md describes every key, and --cfg job prints their values.
 
 Flags:
-  --format table|json|csv|markdown|html, --out FILE   how and where results are printed
-  --config-dir DIR, --config-name NAME                your own groups, experiments and config
-  --cfg job [--resolve]                               show the config and run nothing
-  -sc install=bash                                    print the script for shell completion
+  --format table|json|csv|markdown|html   how results are printed
+  --out FILE                              write them to a file
+  --search                                with plan: also choose the layout and the micro-batch
+  --config-dir DIR, --config-name NAME    use your own groups, experiments and config
+  --cfg job [--resolve]                   print the config, and run nothing
+  -sc install=bash                        print the script for shell completion
   --version, --hydra-help
 """
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,10 @@ def print_if_asked(flags: argparse.Namespace, usage: str, commands: Sequence[str
         if flags.help:
             print(f"{usage}\nConfig groups (GROUP=OPTION):")
             for group in source.groups():
-                print(f"  {group}: {', '.join(source.options(group))}")
-            print("\nConfig (KEY=VALUE, or KEY=A,B to sweep):")
-            print(_job_configs(source, flags)[0])
+                line = f"  {group}: {', '.join(source.options(group))}"
+                print(textwrap.fill(line, 100, subsequent_indent="    "))
+            if flags.resolve:
+                print(f"\nConfig:\n{_job_configs(source, flags)[0]}")
         elif flags.hydra_help:
             source.hydra.hydra_help(source.name, hydra_arguments(), flags)
         elif flags.shell_completion and any(o.startswith("query=") for o in flags.overrides):
