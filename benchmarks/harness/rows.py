@@ -20,4 +20,4 @@ def many_trials(originals, count):
         if trial.runs:
             trial.metrics["samples_per_s"] /= factor
         trials.append(trial)
-    return orchestrator.Results(trials, study=originals.study)
+    return orchestrator.Results(trials, originals.output, originals.study)

@@ -6,13 +6,13 @@ import json
 
 from orchestrator import session
 from orchestrator.cli.output import emit, output_flags, show
-from orchestrator.core import units
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.results import Ranked
 from orchestrator.core.units import printable
-from orchestrator.report.formats import csv_of, markdown_of
+from orchestrator.report.formats import csv_of, markdown_of, markdown_report
 from orchestrator.report.profile import profile_text
-from orchestrator.report.scaling import scaling, scaling_rows
+from orchestrator.report.scaling import scaling, scaling_rows, scaling_text
+from orchestrator.report.terminal import as_text
 
 
 def report(arguments: list[str]) -> int:
@@ -46,9 +46,12 @@ def _report(results: Ranked, options: argparse.Namespace) -> None:
 
 
 def compare(arguments: list[str]) -> int:
-    from orchestrator.report import comparison  # loads NumPy, which a report need not wait for
+    # These load NumPy and Jinja, which a report need not wait for.
+    from orchestrator.report import comparison
+    from orchestrator.report.changes import comparison_document
+    from orchestrator.report.page import page
 
-    flags = output_flags(["table", "json"])
+    flags = output_flags(["table", "json", "markdown", "html"])
     parser = argparse.ArgumentParser("orchestrator compare", parents=[flags])
     parser.add_argument("base", metavar="BASE_DIR")
     parser.add_argument("new", metavar="NEW_DIR")
@@ -63,15 +66,20 @@ def compare(arguments: list[str]) -> int:
         raise ConfigError(f"--threshold {options.threshold}: expected a percentage, 0 or more")
     base, new = session.load(options.base), session.load(options.new)
     found = comparison.compare(base, new, options.threshold / 100, as_timed=options.as_timed)
-    emit(json.dumps(found.to_dict()) + "\n" if options.format == "json" else found.text(), options)
+    if options.format == "json":
+        emit(json.dumps(found.to_dict()) + "\n", options)
+    else:
+        document = comparison_document(found, ["compare", options.base, options.new])
+        render = {"table": as_text, "markdown": markdown_report, "html": page}[options.format]
+        emit(render(document), options)
     return int(found.regressed)
 
 
 def _scaling(results: Ranked, form: str) -> str:
-    if not (rows := scaling_rows(scaling(results))):
+    if not (rows := scaling_rows(series := scaling(results))):
         raise ConfigError("--scaling needs trials that differ only in world_size")
     if form == "markdown":
         return markdown_of(rows, [index > 0 for index in range(len(rows[0]))])
     if form not in ("table", "csv"):
         raise ConfigError("--scaling goes with --format table, markdown or csv")
-    return csv_of(rows) if form == "csv" else printable(units.aligned(rows)) + "\n"
+    return csv_of(rows) if form == "csv" else printable(scaling_text(series)) + "\n"

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from orchestrator.core import stats, units
+from orchestrator.core import stats
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import CPU
 from orchestrator.core.spec import Spec, digest, flatten, settings_of, without_later_defaults
 from orchestrator.core.trial import Trial
 from orchestrator.report import drift, labels
+from orchestrator.report.variants import Variants
 
 # Keys that say how to measure or report, and not what.
 _NOT_WHAT = ("measure", "verify", "profile", "peak_tflops", "price", "timeout")
@@ -34,7 +35,12 @@ class Change:
 @dataclass
 class Comparison:
     changes: list[Change]
+    # The last is the conclusion.
     remarks: list[str]
+    threshold: float
+    # For each change: the two trials, and the settings that tell it from the others.
+    pairs: list[tuple[Trial, Trial]]
+    variants: Variants
 
     @property
     def regressed(self) -> bool:
@@ -43,17 +49,6 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         changes = [asdict(c) | {"ratio": c.ratio and c.ratio._asdict()} for c in self.changes]
         return {"regressed": self.regressed, "changes": changes, "remarks": self.remarks}
-
-    def text(self) -> str:
-        rows = [["configuration", "step time", "95% interval", "verdict", "as timed"]]
-        for change in self.changes:
-            value, low, high = change.ratio or (None, None, None)
-            reach = f"{_percent(low)} to {_percent(high)}" if low and high else ""
-            as_timed = _percent(change.as_timed)
-            rows.append([change.label, _percent(value), reach, change.verdict, as_timed])
-        if not any(change.as_timed for change in self.changes):
-            rows = [row[:-1] for row in rows]
-        return units.printable("\n".join([units.aligned(rows), "", *self.remarks])) + "\n"
 
 
 def compare(
@@ -64,7 +59,8 @@ def compare(
     if not pairs:
         raise ConfigError(f"the folders have no measured configuration in common{_hint(base, new)}")
     settings = [settings_of(_what(old), old.choices) for old, _ in pairs]
-    keys = labels.varying(settings)
+    variants = Variants(settings)
+    keys = variants.keys
     unpaced = ["" if as_timed else _why_unpaced(old, now) for old, now in pairs]
     changes = [
         _change(labels.label(row, keys) or old.id, old, now, threshold, paced=why is None)
@@ -86,7 +82,7 @@ def compare(
         remarks.append(
             "Where it is unclear, the noise could hide a slowdown; raise measure.repeats."
         )
-    comparison = Comparison(changes, remarks)
+    comparison = Comparison(changes, remarks, threshold, pairs, variants)
     beyond = f"beyond both the noise and {threshold:.1%}"
     remarks.append(f"{'A' if comparison.regressed else 'No'} slowdown {beyond}.")
     return comparison
@@ -116,10 +112,6 @@ def _verdict(ratio: stats.Estimate, threshold: float) -> str:
     if (ratio.is_not_one or ratio.low is None) and not 1 / least <= ratio.value <= least:
         return "slower" if ratio.value > 1 else "faster"
     return "same" if ratio.high and ratio.high <= least else "unclear"
-
-
-def _percent(ratio: float | None) -> str:
-    return f"{ratio - 1:+.1%}" if ratio else ""
 
 
 def _what(trial: Trial) -> dict[str, Any]:

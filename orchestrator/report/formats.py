@@ -7,38 +7,30 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rich.cells import cell_len
-from rich.style import Style
-
-from orchestrator.core import units
+from orchestrator.core.module_tree import ModuleTree
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import flatten, settings_of
 from orchestrator.core.units import printable
-from orchestrator.report import labels
-from orchestrator.report.advice import advice
+from orchestrator.report import labels, terminal
+from orchestrator.report.answer import sweep_document
+from orchestrator.report.document import Command, Document
+from orchestrator.report.plan import is_plan, plan_document
 from orchestrator.report.profile import profile_text
-from orchestrator.report.ranking import Column, ranking
-from orchestrator.report.scaling import scaling, scaling_rows
+from orchestrator.report.scaling import Series, scaling, scaling_rows, scaling_text
 
 _MARKDOWN_SPECIAL = re.compile(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))")
-_BEST, _FAILED = Style.parse("bold green"), Style.parse("red")
+_TREE_DEPTH = 3
+
+
+def document_of(results: Ranked, series: Sequence[Series] = ()) -> Document:
+    return plan_document(results) if is_plan(results) else sweep_document(results, list(series))
 
 
 def as_table(results: Ranked, *, colour: bool = False) -> str:
-    """At its natural width: a narrow terminal may wrap a line, but no number is cut."""
-    ranked = ranking(results)
-    header, *rows = ("  ".join(row) for row in zip(*map(_padded, ranked.columns), strict=True))
-    lines = [header.rstrip(), "─" * cell_len(header)] if results else []
-    for trial, row in zip(results, map(str.rstrip, rows), strict=True):
-        style = _BEST if trial is results.best else Style() if trial.status == "ok" else _FAILED
-        lines.append(style.render(row) if colour else row)
-    sections = ["\n".join(lines)]
-    if table := scaling_rows(scaling(results)):
-        sections.append(printable(units.aligned(table)))
+    extras = [scaling_text(scaling(results))]
     if results.best and results.best.profile:
-        sections.append(printable(f"Profile of #1\n{profile_text(results.best, depth=2)}"))
-    sections += (printable("\n".join(texts)) for texts in (ranked.remarks, advice(results)))
-    return "\n\n".join(filter(None, sections)) + "\n"
+        extras.append(f"Profile of #1\n{profile_text(results.best, depth=2)}")
+    return terminal.as_text(document_of(results), extras, colour=colour)
 
 
 def as_json(results: Ranked) -> str:
@@ -75,16 +67,30 @@ def as_csv(results: Ranked) -> str:
 
 
 def as_markdown(results: Ranked) -> str:
-    ranked = ranking(results)
-    numeric = [column.numbers is not None for column in ranked.columns]
-    remarks = (f"- {_escaped(text)}\n" for text in ranked.remarks + advice(results))
-    return markdown_of([ranked.header, *ranked.rows], numeric) + "\n" + "".join(remarks)
+    return markdown_report(document_of(results))
 
 
 def as_html(results: Ranked) -> str:
     from orchestrator.report.page import page  # the other formats need not wait for its imports
 
-    return page(results)
+    series, modules = scaling(results), results.best and results.best.profile.get("modules")
+    tree = ModuleTree.from_dict(modules).table(_TREE_DEPTH) if modules else None
+    return page(document_of(results, series), scaling_rows(series), tree)
+
+
+def markdown_report(document: Document) -> str:
+    table = document.table
+    warnings = (f"Warning: {text}" for text in document.warnings)
+    numeric = [column.numbers is not None for column in table.columns]
+    sections = [
+        _escaped(document.sentence) + "\n",
+        _bullets([*document.details, *map(str, document.effects), *warnings]),
+        *map(_code_block, document.commands),
+        table.caption and f"{table.caption}\n",
+        markdown_of(table.rows, numeric) if table.kinds else "",
+        _bullets([*table.variants.legend, *document.notes, *document.failures]),
+    ]
+    return "\n".join(filter(None, sections))
 
 
 def csv_of(rows: Sequence[Sequence[Any]]) -> str:
@@ -99,12 +105,13 @@ def markdown_of(rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
 
 
-def _padded(column: Column) -> list[str]:
-    cells = [printable(text).replace("\n", " ") for text in (column.title, *column.cells)]
-    width = max(map(cell_len, cells))
-    gaps = (" " * (width - cell_len(cell)) for cell in cells)
-    right = column.numbers is not None
-    return [gap + cell if right else cell + gap for cell, gap in zip(cells, gaps, strict=True)]
+def _bullets(texts: Sequence[str]) -> str:
+    return "".join(f"- {_escaped(text)}\n" for text in texts)
+
+
+def _code_block(command: Command) -> str:
+    fence = "`" * (1 + max(map(len, ["``", *re.findall("`+", command.text)])))
+    return f"{command.purpose}:\n\n{fence}{command.language}\n{printable(command.text)}\n{fence}\n"
 
 
 def _cell(value: Any) -> Any:

@@ -1,27 +1,22 @@
-"""The HTML report: one file, with all that it needs inside."""
+"""A report as HTML: one file, with all that it needs inside."""
 
 import base64
 import gzip
 import shlex
+from collections.abc import Sequence
 from functools import cache
+from html import escape
 from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
 
-from orchestrator.core.module_tree import ModuleTree
-from orchestrator.core.results import Ranked
-from orchestrator.core.spec import SCRIPT
-from orchestrator.core.trial import Trial
 from orchestrator.core.units import printable
-from orchestrator.report.advice import advice
-from orchestrator.report.labels import environment_of
-from orchestrator.report.panels import panels
-from orchestrator.report.ranking import Ranking, ranking
-from orchestrator.report.scaling import scaling, scaling_rows
+from orchestrator.report.charts import Bar, Bars, Plot
+from orchestrator.report.document import Document, Effect, span
+from orchestrator.report.table import Column, Table
 
 _MOST_LISTED = 200
-_TREE_DEPTH = 3
 
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -32,55 +27,66 @@ _templates = jinja2.Environment(
 )
 
 
-def page(results: Ranked) -> str:
-    ranked, best = ranking(results), results.best
-    series = scaling(results)
-    charts = panels(results, ranked.labels, series)
-    modules = best and best.profile.get("modules")
-    command = results.study.command
+def page(document: Document, scaling: Sequence[list[str]] = (), tree: str | None = None) -> str:
+    charts = [*_effects(document.effects), *document.charts()]
+    table, arguments = document.table, document.arguments
+    columns = [table.columns[0], table.names(), *table.columns[1:]]
     return _templates.get_template("page.html").render(
-        answer=ranked.answer,
-        verdict=best and _verdict(best),
-        diagnosis=best and best.profile.get("diagnosis"),
-        advice=advice(results),
-        table=_table(results, ranked),
-        count=len(results),
-        panels=charts,
-        scaling=scaling_rows(series[:_MOST_LISTED])[:_MOST_LISTED],
-        tree=modules and ModuleTree.from_dict(modules).table(_TREE_DEPTH),
-        failures=_some(ranked.failures),
-        notes=_some(ranked.notes),
-        environment=environment_of(results),
-        command=command and printable(shlex.join(["orchestrator", *command])),
-        plotly=_plotly() if charts else None,
+        document=document,
+        table=_table(table, columns if table.variants.keys else table.columns),
+        legend=_some(table.variants.legend),
+        bars=[chart for chart in charts if isinstance(chart, Bars)],
+        plots=(plots := [chart for chart in charts if isinstance(chart, Plot)]),
+        scaling=scaling[:_MOST_LISTED],
+        tree=tree,
+        warnings=_some(document.warnings),
+        failures=_some(document.failures),
+        notes=_some(document.notes),
+        command=arguments and printable(shlex.join(["orchestrator", *arguments])),
+        plotly=_plotly() if plots else None,
     )
 
 
-def notebook_table(results: Ranked) -> str:
-    ranked = ranking(results)
+def notebook_table(document: Document) -> str:
+    table = document.table
+    remarks = [table.caption, *table.variants.legend, document.sentence, *document.details]
+    remarks += [*map(str, document.effects), *document.warnings]
     return _templates.get_template("notebook.html").render(
-        table=_table(results, ranked), remarks=ranked.answer + advice(results)
+        table=_table(table, table.columns), remarks=filter(None, remarks)
     )
 
 
-def _table(results: Ranked, ranked: Ranking) -> dict[str, object]:
-    cells = (
-        zip(column.cells, column.numbers or [None] * len(results), strict=True)
-        for column in ranked.columns
+def _effects(effects: list[Effect]) -> list[Bars]:
+    bars = []
+    for effect in effects:
+        value, low, high = effect.factor
+        how = f" ({span(effect.factor)})" if low else "" if effect.measured else ", estimated"
+        label = f"{effect.setting}, not {effect.instead_of}"
+        bars.append(Bar(label, f"{value:.2f}x{how}", [value], low, high, "best"))
+    caption = "The winner against the same with that setting put back. The line marks no gain."
+    return [Bars("effects", "What each setting contributed", caption, bars, mark=1)] if bars else []
+
+
+def _table(table: Table, columns: list[Column]) -> dict[str, object]:
+    """The rows are joined here, since a template is slow for 100,000 cells."""
+    cells = zip(*map(_cells, columns), strict=True)
+    rows = (
+        f'<tr class="{kind}">{"".join(row)}</tr>'
+        for kind, row in zip(table.kinds, cells, strict=True)
     )
-    kinds = ("best" if t is results.best else "" if t.status == "ok" else "failed" for t in results)
-    return {"columns": ranked.columns, "rows": zip(kinds, zip(*cells, strict=True), strict=True)}
+    return {"columns": columns, "body": "\n".join(rows)}
 
 
-def _verdict(best: Trial) -> tuple[str, str]:
-    if best.verified:
-        return "good", "Verified"
-    config, reason = best.config, best.verification.get("reason")
-    if best.capture_used and config.get("verify") and not reason:
-        is_script = config.get("workload", {}).get("_target_") == SCRIPT
-        reference = "the script untouched" if is_script else "plain eager fp32"
-        return "good", f"The reference itself: {reference}"
-    return "unsure", f"Not verified: {reason}" if reason else "Not verified"
+def _cells(column: Column) -> list[str]:
+    if column.numbers is None:
+        role = f' class="{column.role}"' if column.role in ("setting", "name") else ""
+        return [f"<td{role}>{escape(text)}</td>" for text in column.cells]
+    return [
+        f"<td>{escape(text)}</td>"
+        if number is None
+        else f'<td data-n="{number:.6g}">{escape(text)}</td>'
+        for text, number in zip(column.cells, column.numbers, strict=True)
+    ]
 
 
 def _some(lines: list[str]) -> list[str]:

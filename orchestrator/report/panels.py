@@ -1,165 +1,108 @@
-"""The report's charts, as Plotly figures. A chart with no data is left out."""
+"""The charts of a sweep. A chart with no data is left out."""
 
-import html
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
+from orchestrator.core import units
+from orchestrator.core.metrics import METRICS
 from orchestrator.core.results import Ranked
 from orchestrator.core.trial import Trial
+from orchestrator.report import charts
+from orchestrator.report.charts import MOST_BARS, Bar, Bars, Chart, Plot, axes, escaped, first_of
+from orchestrator.report.roofline import roofline
 from orchestrator.report.scaling import Series
+from orchestrator.report.table import Table
 
-_MOST_BARS, _MOST_LINES, _MOST_POINTS, _LONGEST_LABEL = 15, 8, 2000, 44
-_BEST, _OTHER, _GUIDE = "#12855f", "#5b84c4", "#8a919c"
-_BY_ROW = {"type": "category", "autorange": "reversed", "dtick": 1}
-_FROM_ZERO = {"rangemode": "tozero"}
+_MOST_LINES, _MOST_POINTS, _LONGEST_LEGEND = 8, 2000, 44
 
 
-@dataclass
-class Panel:
-    id: str
-    title: str
-    caption: str
-    traces: list[dict[str, Any]]
-    layout: dict[str, Any]
+class _Row(NamedTuple):
+    trial: Trial
+    number: str
+    name: str
+    kind: str
 
     @property
-    def figure(self) -> dict[str, Any]:
-        return {"data": self.traces, "layout": self.layout}
+    def label(self) -> str:
+        return f"{self.number} {self.name}"
 
 
-def panels(results: Ranked, labels: list[str], series: list[Series]) -> list[Panel]:
-    # Plotly reads a subset of HTML in every label.
-    named = [
-        (trial, f"#{number}", _text(label))
-        for number, (trial, label) in enumerate(zip(results, labels, strict=True), 1)
-        if trial.runs
+def panels(results: Ranked, table: Table, series: list[Series]) -> list[Chart]:
+    measured = ((index, trial) for index, trial in enumerate(results) if trial.runs)
+    rows = [
+        _Row(trial, f"#{index + 1}", table.variants.name(index), table.kinds[index])
+        for index, trial in islice(measured, _MOST_POINTS)
     ]
-    makers = (_throughput, _memory, _roofline, _phases, _steps)
-    found = [panel for make in makers for panel in (make(named) if named else ())]
-    return found[:1] + list(_scaling(series)) + found[1:]
+    if not rows:
+        return []
+    points = [
+        (row.number, row.name, size, row.trial.metrics["samples_per_s"])
+        for row in rows
+        if (size := row.trial.metrics.get("peak_memory_bytes"))
+    ]
+    return [
+        *_throughput(rows, sum(bool(trial.runs) for trial in results)),
+        *_phases(rows),
+        *roofline(rows[0].trial, rows[0].number, results.baseline),
+        *_scaling(series),
+        *charts.speed_against_memory(points, "samples/s"),
+        *_steps(rows[0]),
+    ]
 
 
-_Named = list[tuple[Trial, str, str]]
+def _throughput(rows: list[_Row], total: int) -> Iterator[Bars]:
+    has_samples = "samples_per_s" in rows[0].trial.metrics
+    metric = METRICS["samples_per_s" if has_samples else "bus_bytes_per_s"]
+    bars = []
+    for row in [row for row in rows if row.trial.metrics.get(metric.name)][:MOST_BARS]:
+        metrics, rate = row.trial.metrics, row.trial.metrics[metric.name]
+        times = (metrics.get(f"step_time_{end}_s") for end in ("high", "low"))
+        low, high = (time and rate * metrics["step_time_s"] / time for time in times)
+        bars.append(Bar(row.label, metric.show(rate), [rate], low, high, row.kind))
+    if bars:
+        caption = f"{first_of(len(bars), total)}Whiskers are 95% intervals."
+        yield Bars("throughput", f"Throughput, {metric.title}", caption, bars)
 
 
-def _throughput(named: _Named) -> Iterator[Panel]:
-    metric, title = "samples_per_s", "samples/s"
-    if metric not in named[0][0].metrics:
-        metric, title = "bus_bytes_per_s", "bus bytes/s"
-    bars = [entry for entry in named if metric in entry[0].metrics][:_MOST_BARS]
-    rates = [trial.metrics[metric] for trial, _, _ in bars]
-
-    def reach(end: str) -> list[float]:
-        times = [
-            (t.metrics["step_time_s"], t.metrics.get(f"step_time_{end}_s")) for t, _, _ in bars
-        ]
-        return [abs(r * a / (b or a) - r) for r, (a, b) in zip(rates, times, strict=True)]
-
-    trace = {
-        "type": "bar",
-        "orientation": "h",
-        "x": rates,
-        "y": [number for _, number, _ in bars],
-        "hovertext": [label for _, _, label in bars],
-        "text": [label for _, _, label in bars],
-        "textposition": "inside",
-        "insidetextanchor": "start",
-        "textangle": 0,
-        "textfont": {"color": "white"},
-        "marker": {"color": _colours(bars)},
-        "error_x": {"array": reach("low"), "arrayminus": reach("high"), "thickness": 1.2},
-    }
-    some = f"The first {len(bars)} of {len(named):,}. " if len(bars) < len(named) else ""
-    layout = _axes(title, "", y=_BY_ROW)
-    yield Panel("throughput", "Throughput", f"{some}Whiskers are 95% intervals.", [trace], layout)
+def _phases(rows: list[_Row]) -> Iterator[Bars]:
+    rows = [row for row in rows if row.trial.profile]
+    phases = [row.trial.profile["phases_s"] for row in rows[:MOST_BARS]]
+    parts = list(dict.fromkeys(name for one in phases for name in one))
+    bars = [
+        Bar(row.label, units.seconds(sum(one.values())), [one.get(part, 0) for part in parts])
+        for row, one in zip(rows, phases, strict=False)
+    ]
+    if bars:
+        caption = f"{first_of(len(bars), len(rows))}Profiled apart from the timed steps."
+        yield Bars("phases", "Where a step's time goes", caption, bars, parts)
 
 
-def _scaling(found: list[Series]) -> Iterator[Panel]:
+def _scaling(found: list[Series]) -> Iterator[Plot]:
     traces: list[dict[str, Any]] = []
     for series in found[:_MOST_LINES]:
-        first = series.steps[0].trial.config["world_size"]
+        first, name = series.steps[0].trial.config["world_size"], f"{series.kind}: {series.label}"
+        name = name if len(name) <= _LONGEST_LEGEND else f"{name[: _LONGEST_LEGEND - 1]}…"
         traces.append(
             {
                 "x": [step.trial.config["world_size"] / first for step in series.steps],
                 "y": [step.speedup for step in series.steps],
-                "name": _text(f"{series.kind}: {series.label}"[:_LONGEST_LABEL]),
-                "hovertext": _text(series.label),
+                "name": escaped(name),
+                "hovertext": escaped(series.label),
                 "mode": "lines+markers",
             }
         )
     if traces:
-        ends = [1, max(trace["x"][-1] for trace in traces)]
-        ideal = {"x": ends, "y": ends, "name": "ideal", "mode": "lines"}
-        traces.append(ideal | {"line": {"dash": "dot", "color": _GUIDE}})
-        some = (
-            f"The first {_MOST_LINES} of {len(found)} series. " if len(found) > _MOST_LINES else ""
-        )
-        caption = f"{some}Against the smallest world size of each."
-        layout = _axes("times as many ranks", "speed-up", legend=True)
-        yield Panel("scaling", "Scaling", caption, traces, layout)
+        factors = sorted({x for trace in traces for x in trace["x"]})
+        ideal = {"x": factors, "y": factors, "name": "ideal", "mode": "lines"}
+        caption = f"{first_of(len(traces), len(found))}Against the smallest world size of each."
+        traces.append(ideal | {"line": {"dash": "dot", "color": charts.GUIDE}})
+        layout = axes("times as many ranks", "speed-up", x={"tickvals": factors}, legend=True)
+        yield Plot("scaling", "Scaling", caption, traces, layout)
 
 
-def _memory(named: _Named) -> Iterator[Panel]:
-    points = [e for e in named if e[0].metrics.get("peak_memory_bytes")][:_MOST_POINTS][::-1]
-    if len(points) > 1:
-        trace = {
-            "mode": "markers+text" if len(points) <= _MOST_BARS else "markers",
-            "x": [trial.metrics["peak_memory_bytes"] / 2**20 for trial, _, _ in points],
-            "y": [trial.metrics["samples_per_s"] for trial, _, _ in points],
-            "text": [number for _, number, _ in points],
-            "textposition": "top center",
-            "cliponaxis": False,
-            "hovertext": [f"{number} {label}" for _, number, label in points],
-            "marker": {"color": _colours(points), "size": 10 if len(points) < 100 else 5},
-        }
-        layout = _axes("peak memory of a rank, MiB", "samples/s", x=_FROM_ZERO, y=_FROM_ZERO)
-        yield Panel("memory", "Speed against memory", "Up and left is better.", [trace], layout)
-
-
-def _roofline(named: _Named) -> Iterator[Panel]:
-    trial, number, _ = named[0]
-    placed = [op for op in trial.profile.get("operators", []) if op["intensity"]]
-    if placed:
-        ranks = trial.config["world_size"]
-        peak, bandwidth = (trial.metrics[k] / ranks for k in ("peak_flops", "peak_bandwidth"))
-        intensities, ridge = [op["intensity"] for op in placed], peak / bandwidth
-        corners = [min(*intensities, ridge) / 3, ridge, max(*intensities, ridge) * 3]
-        roof = {"x": corners, "y": [min(peak, x * bandwidth) for x in corners], "mode": "lines"}
-        operators = {
-            "mode": "markers",
-            "x": intensities,
-            "y": [op["flops"] / op["seconds"] for op in placed],
-            "hovertext": [_text(op["name"]) for op in placed],
-            "marker": {"color": _OTHER, "size": 9},
-        }
-        log = {"type": "log", "dtick": "D2", "minorloglabels": "complete", "exponentformat": "SI"}
-        layout = _axes("FLOP/byte", "FLOP/s", x=log, y=log)
-        caption = f"The longest operators of {number}, under one rank's peak."
-        traces = [roof | {"line": {"color": _GUIDE}, "hoverinfo": "skip"}, operators]
-        yield Panel("roofline", "Roofline", caption, traces, layout)
-
-
-def _phases(named: _Named) -> Iterator[Panel]:
-    bars = [entry for entry in named if entry[0].profile][:_MOST_BARS]
-    traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": phase,
-            "x": [trial.profile["phases_s"].get(phase, 0) * 1e3 for trial, _, _ in bars],
-            "y": [number for _, number, _ in bars],
-        }
-        for phase in dict.fromkeys(name for t, _, _ in bars for name in t.profile["phases_s"])
-    ]
-    if traces:
-        layout = _axes("ms", "", y=_BY_ROW, legend=True) | {"barmode": "stack"}
-        yield Panel("phases", "Where the time goes", "From a pass of its own.", traces, layout)
-
-
-def _steps(named: _Named) -> Iterator[Panel]:
-    trial, number, _ = named[0]
-    runs = [run.get("rank_step_times_s", []) for run in trial.runs]
+def _steps(row: _Row) -> Iterator[Plot]:
+    runs = [run.get("rank_step_times_s", []) for run in row.trial.runs]
     by_rank = [[time * 1e3 for run in rank for time in run] for rank in zip(*runs, strict=False)]
     slowest = sorted(range(len(by_rank)), key=lambda rank: -sum(by_rank[rank]))[:_MOST_LINES]
     traces = [
@@ -167,26 +110,7 @@ def _steps(named: _Named) -> Iterator[Panel]:
         for rank in sorted(slowest)
     ]
     if traces:
-        some = f" The {_MOST_LINES} slowest ranks." if len(by_rank) > _MOST_LINES else ""
-        layout = _axes("timed step", "ms", y=_FROM_ZERO, legend=len(traces) > 1)
-        yield Panel(
-            "steps", "Step times per rank", f"{number}, run after run.{some}", traces, layout
-        )
-
-
-def _axes(
-    across: str, up: str, *, x: Any = None, y: Any = None, legend: bool = False
-) -> dict[str, Any]:
-    return {
-        "xaxis": {"title": {"text": across}, **(x or {})},
-        "yaxis": {"title": {"text": up}, **(y or {})},
-        "showlegend": legend,
-    }
-
-
-def _colours(named: _Named) -> list[str]:
-    return [_BEST if number == "#1" else _OTHER for _, number, _ in named]
-
-
-def _text(label: str) -> str:
-    return html.escape(label, quote=False)
+        caption = f"{first_of(_MOST_POINTS, len(by_rank[0]))}Its runs follow one another."
+        caption += f" The {_MOST_LINES} slowest ranks." if len(by_rank) > _MOST_LINES else ""
+        layout = axes("timed step", "ms", y={"rangemode": "tozero"}, legend=len(traces) > 1)
+        yield Plot("steps", f"Step times of {row.number}", caption, traces, layout)

@@ -3,6 +3,7 @@
 from orchestrator.core import units
 from orchestrator.core.module_tree import ModuleTree
 from orchestrator.core.trial import Trial
+from orchestrator.report.terminal import wrapped
 
 _MOST_OPERATORS = 8
 _LONGEST_NAME = 56
@@ -32,10 +33,12 @@ def profile_text(trial: Trial, depth: int) -> str:
             )
         )
     sections = [
-        f"Time: {phases}; {profile['launches_per_step']:,} launches\nMemory: {memory}",
+        wrapped(
+            [f"Time: {phases}; {profile['launches_per_step']:,} launches", f"Memory: {memory}"]
+        ),
         units.aligned(rows),
     ]
     if profile["modules"]:
         sections.append(ModuleTree.from_dict(profile["modules"]).table(depth))
-    sections.append(f"Traces for ui.perfetto.dev: {', '.join(profile['traces'])}")
+    sections.append(wrapped([f"Traces for ui.perfetto.dev: {', '.join(profile['traces'])}"]))
     return "\n\n".join(sections)

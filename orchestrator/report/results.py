@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.results import Ranked
-from orchestrator.report.formats import records
+from orchestrator.report.formats import document_of, records
 
 
 class Results(Ranked):
@@ -23,4 +23,4 @@ class Results(Ranked):
     def _repr_html_(self) -> str:
         from orchestrator.report.page import notebook_table
 
-        return notebook_table(self)
+        return notebook_table(document_of(self))

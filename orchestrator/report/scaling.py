@@ -9,6 +9,7 @@ from orchestrator.core.metrics import METRICS
 from orchestrator.core.spec import settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
+from orchestrator.report.terminal import wrapped
 
 # What may change along with the world size, if the samples of a step keep pace or stay the same.
 _FOLLOWING = ("world_size", "nodes", "batch_size", "accumulation", "global_batch")
@@ -92,6 +93,19 @@ def scaling_rows(found: Sequence[Series]) -> list[list[str]]:
     ]
     header = ["scaling", "world_size", "speed-up", "efficiency", *shown]
     return [header, *rows] if rows else []
+
+
+def scaling_text(found: Sequence[Series]) -> str:
+    """For a terminal, where a series' name takes a line of its own."""
+    if not (rows := scaling_rows(found)):
+        return ""
+    header, *lines = units.aligned([["", *row[1:]] for row in rows]).split("\n")
+    named = (
+        text
+        for row, line in zip(rows[1:], lines, strict=True)
+        for text in ([wrapped([f"Scaling, {row[0]}"]), line] if row[0] else [line])
+    )
+    return "\n".join([header, *named])
 
 
 def _steps(trials: list[Trial]) -> list[ScalingPoint]:

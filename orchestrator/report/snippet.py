@@ -1,39 +1,74 @@
-"""Python, or a command, that trains with a search's winner."""
+"""Python, or a command, that trains with the winner."""
 
 import shlex
+from pathlib import Path
+from typing import Any
 
-from orchestrator.core.spec import Spec
+from orchestrator.core.spec import OF_HYDRA, SCRIPT
 from orchestrator.core.trial import Trial
+from orchestrator.report.document import Command
+
+_WIDTH = 96
 
 
-def snippet(trial: Trial, winner: str) -> str | None:
-    """It runs as it stands. `winner` is where the trial is stored. None for what is not a model."""
-    spec = Spec.from_config(trial.config)
-    if spec.kind != "model":
-        return None
-    target = spec.workload["_target_"]
-    arguments = ", ".join(
-        f"{key}={value!r}" if key.isidentifier() else f"**{ {key: value}!r}"
-        for key, value in spec.workload.items()
-        if key != "_target_"
-    )
-    lines = [f"# Set before starting: {f'{name}={value}'!r}" for name, value in spec.env.items()]
-    if spec.world_size > 1:
-        lines.append(f"# Start {spec.world_size} ranks with torchrun or Ray Train.")
+def commands(best: Trial, stored_in: Path | str | None) -> list[Command]:
+    """Each runs as it stands, from the current folder. None for what has no step of ours."""
+    workload = best.config.get("workload", {})
+    if stored_in is None or not best.capture_used or "_target_" not in workload:
+        return []
+    winner = as_typed(stored_in)
+    if workload["_target_"] == SCRIPT:
+        words = ["orchestrator", "apply", winner, "--", *workload["command"]]
+        return [Command("To train with it", shlex.join(words))]
+    return [Command("To use it in your own loop", _snippet(best.config, winner), "python")]
+
+
+def as_typed(location: Path | str) -> str:
+    """Relative, if it lies in the current folder."""
+    if isinstance(location, Path) and location.is_relative_to(Path.cwd()):
+        text = str(location.relative_to(Path.cwd()))
+        return f"./{text}" if text.startswith(("-", "~")) else text
+    return str(location)
+
+
+def _snippet(config: dict[str, Any], winner: str) -> str:
+    workload = config["workload"]
+    function = workload["_target_"]
+    module = function.rpartition(".")[0]
+    arguments = [
+        *map(repr, workload.get("_args_", ())),
+        *(_keyword(key, value) for key, value in workload.items() if key not in OF_HYDRA),
+    ]
+    if workload.get("_recursive_"):
+        module, function = "hydra.utils", "hydra.utils.instantiate"
+        arguments = [repr(workload | {"_partial_": False}), "_convert_='all'"]
+    lines = [
+        f"# Set before starting: {f'{name}={value}'!r}" for name, value in config["env"].items()
+    ]
+    if config["world_size"] > 1:
+        lines.append(f"# Start {config['world_size']} ranks with torchrun or Ray Train.")
     lines += [
-        *(f"import {name}" for name in sorted({"orchestrator", target.rpartition(".")[0]})),
+        *(f"import {name}" for name in sorted({"orchestrator", module})),
         "",
-        f"step = orchestrator.build_step(lambda: {target}({arguments}), {winner!r})",
+        *_call(f"build = lambda: {function}", arguments),
+        f"step = orchestrator.build_step(build, {winner!r})",
         "for micro_batches in step.batches(10):  # or your own, "
-        f"{spec.accumulation} of batch_size={spec.batch_size} for each step",
+        f"{config['accumulation']} of batch_size={config['batch_size']} for each step",
         "    result = step(*micro_batches)",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
 
 
-def apply_command(trial: Trial, winner: str) -> str | None:
-    """None for what is not a script."""
-    spec = Spec.from_config(trial.config)
-    if spec.kind != "script":
-        return None
-    return shlex.join(["orchestrator", "apply", winner, "--", *spec.workload["command"]])
+def _keyword(key: str, value: Any) -> str:
+    return f"{key}={value!r}" if key.isidentifier() else f"**{ {key: value}!r}"
+
+
+def _call(start: str, arguments: list[str]) -> list[str]:
+    if len(line := f"{start}({', '.join(arguments)})") <= _WIDTH:
+        return [line]
+    lines = ["   "]
+    for argument in arguments:
+        if lines[-1].strip() and len(lines[-1]) + len(argument) > _WIDTH:
+            lines.append("   ")
+        lines[-1] += f" {argument},"
+    return [f"{start}(", *lines, ")"]

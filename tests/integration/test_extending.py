@@ -44,7 +44,7 @@ def test_a_mode_a_precision_and_a_metric_take_one_file_and_one_row_each(checkout
     done = subprocess.run([*COMMAND, *sweep], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     # The default MLP has two linear layers.
-    for words in (" tensors ", r"no_gc +ok ✓.* 4 ", r"coarse +eager +ok ✓"):
+    for words in (r" tensors\b.*\n─+\n1 .* 4\b", r"no_gc +ok ✓", r"coarse +eager +ok ✓"):
         assert re.search(words, done.stdout), done.stdout
     stored = map(json.loads, Path("out/results.jsonl").read_text().splitlines())
     found = {(row["capture_used"], row["config"]["precision"]): row for row in stored}

@@ -1,6 +1,7 @@
 """The HTML report, in headless Chromium."""
 
 import os
+import shlex
 import shutil
 
 import pytest
@@ -18,7 +19,7 @@ FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage"
 )
-PANELS = ["throughput", "scaling", "memory", "roofline", "phases", "steps"]
+PANELS = ["throughput", "phases", "roofline", "scaling", "memory", "steps"]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,8 @@ def visit(browser, tmp_path):
         assert [line for line in browser.get_log("browser") if line["level"] == "SEVERE"] == []
         assert ask(browser, "performance.getEntriesByType('resource').length") == 0
         assert ask(browser, "document.documentElement.scrollWidth") <= width
+        cut = ".scroll:has(table), .bar-label, .command"
+        assert each(browser, cut, "scrollWidth") == each(browser, cut, "clientWidth")
 
     return visit
 
@@ -65,9 +68,10 @@ def test_every_panel_is_drawn(browser, visit, count, width):
     if count > len(results):
         results = many_trials(results, count)
     visit(results, width)
-    assert each(browser, "h1")[0].startswith("Fastest: ")
-    assert "the baseline" in each(browser, ".lead")[0]
-    assert each(browser, "section:has(.main-svg .trace)", "id") == PANELS
+    assert each(browser, "h1")[0].startswith("For mlp (4.81 k parameters) on one 2-core AMD EPYC")
+    assert "build_step" in each(browser, "#apply .command")[0]
+    drawn = each(browser, "section:has(.main-svg .trace, .track)", "id")
+    assert [name for name in drawn if name != "effects"] == PANELS
     assert len(each(browser, "#trials tbody tr")) == len(results)
     assert len(each(browser, "#modules, #failures, #environment")) == 3
 
@@ -75,10 +79,10 @@ def test_every_panel_is_drawn(browser, visit, count, width):
 def test_the_table_sorts_and_filters_and_empty_panels_are_left_out(browser, visit):
     sizes = {2: 0.001, 10: 0.5, 1: 0.02}
     visit(orchestrator.Results(measured(str(n), time, batch_size=n) for n, time in sizes.items()))
-    assert each(browser, "section:has(.chart)", "id") == ["throughput"]
+    assert each(browser, "section:has(.chart, .track)", "id") == ["throughput"]
 
     def shown():
-        return each(browser, "#trials tbody tr:not([hidden]) td:nth-child(2)")
+        return each(browser, "#trials tbody tr:not([hidden]) td.setting")
 
     for title, expected in (("batch_size", "1 2 10"), ("step", "2 1 10"), ("step", "10 1 2")):
         browser.find_element(By.XPATH, f"//th[text()='{title}']").click()
@@ -94,8 +98,9 @@ def test_users_text_stays_text(browser, visit):
     visit(orchestrator.Results([*trials, failed], study=Study([text])))
     assert browser.title == "orchestrator report"
     assert each(browser, "img, b, .main-svg tspan[style*=bold]") == []
-    for selector in ("h1", "#trials td:nth-child(2)", "#failures li"):
-        assert text in each(browser, selector)[0]
+    assert f"name=…&amp;0 stands for {text}0" in each(browser, "#table .caption")
+    assert text in each(browser, "#failures li")[0]
+    assert shlex.split(each(browser, "#environment .command")[0]) == ["orchestrator", text]
     assert "name=</script><img" in each(browser, "#scaling .legendtext")[0]
 
 

@@ -64,7 +64,7 @@ def test_the_winner_is_verified_and_a_nan_does_not_win(tuned):
     assert re.search(
         r"workload.delay=0.005 gives [\d.]+x against workload.delay=0.04", tuned.stdout
     )
-    assert "Fastest: workload.delay=0.005" in Path("out/report.html").read_text()
+    assert "set workload.delay=0.005: it is" in Path("out/report.html").read_text()
     assert len(list(Path("board").iterdir())) == 4
     assert "\x1b" not in tuned.stdout + tuned.stderr
 

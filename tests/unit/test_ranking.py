@@ -21,7 +21,7 @@ from orchestrator.core.study import Study
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.driver.search.grid import run_sweep
 from orchestrator.driver.trial.aggregate import Evidence, aggregate, remeasured
-from orchestrator.report.ranking import ranking
+from orchestrator.report.formats import document_of
 
 TRIES = 3000
 
@@ -202,9 +202,9 @@ ROWS = {
 }
 STANDING = {
     "unasked": "not verified (verify=false).",
-    "verified": "verified against eager fp32 (✓).",
-    "reference": "the eager fp32 reference.",
-    "doubted": "not verified: no trial that can win could be.",
+    "verified": "is verified against eager fp32.",
+    "reference": "since it is eager fp32 itself.",
+    "doubted": "but it could not be verified.",
 }
 
 
@@ -214,7 +214,7 @@ def test_a_doubted_row_wins_only_by_default_and_a_failed_one_never(names):
     winner = next((name for name in STANDING if name in names), None)
     assert (results.best and results.best.id) == winner
     assert winner in (None, results[0].id)
-    assert ranking(results).answer[0].endswith(STANDING.get(winner, "No trial can win."))
+    assert document_of(results).sentence.endswith(STANDING.get(winner, "the notes say why."))
 
 
 def test_a_reported_metric_is_not_taken_for_a_timing_by_its_name():

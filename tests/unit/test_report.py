@@ -26,10 +26,15 @@ def test_the_table_ranks_and_shows_only_what_varies():
         ["2", "1", "ok", "2,000"],
         ["3", "4", "oom"],
     ]
-    assert lines[-3:] == [
+    assert list(filter(None, lines[5:])) == [
         "#3 oom: rank 0: no room",
-        "Fastest: batch_size=2, 4,000 samples/s.",
-        "That is 2.00x the baseline, #2 batch_size=1.",
+        "For the workload, set batch_size=2: it is 2.00x as fast as the baseline "
+        "(too few runs for an",
+        "  interval).",
+        "Fastest: batch_size=2 (#1), 4,000 samples/s.",
+        "Baseline: batch_size=1 (#2), 2,000 samples/s.",
+        "batch_size=2 gives 2.00x against batch_size=1.",
+        "Warning: 1 of 3 trials gave no result: 1 oom.",
     ]
     assert [row["id"] for row in json.loads(formats.as_json(results))] == ["b", "a", "c"]
 
@@ -47,7 +52,7 @@ def test_when_all_fail_there_is_no_best_and_causes_are_grouped():
     text = formats.as_table(results)
     assert results.best is None
     assert text.count("same cause") == 1
-    assert "#1, #2, #3 error: same cause\nNo trial succeeded." in text
+    assert "#1, #2, #3 error: same cause\n\nNo trial of the workload succeeded." in text
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_users_text_stays_text(text):
     tokens = MarkdownIt().enable("table").parse(formats.as_markdown(results))
     cells = [[(c.type, c.content) for c in token.children] for token in tokens if token.children]
     assert [("text", text)] in cells
-    assert f"<td>{html.escape(text)}</td>" in results._repr_html_()
+    assert f">{html.escape(text)}</td>" in results._repr_html_()
 
 
 def test_dlperfs_resnet50_throughputs_give_its_speed_ups(tmp_path, capsys):

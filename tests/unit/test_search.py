@@ -72,7 +72,8 @@ def test_each_setting_gets_its_share_and_changes_to_training_are_named():
     assert factors == pytest.approx(
         {"capture": 17.6 / 10.6, "precision": 17 / 10.6, "batch_size": 4 * 3.4 / 10.6}
     )
-    assert "learns: precision=bf16; a global batch of 16, not 4." in as_table(results)
+    text = " ".join(as_table(results).split())
+    assert "learns: precision=bf16; a global batch of 16, not 4." in text
 
 
 def test_it_resumes_and_a_larger_budget_goes_on(tmp_path):

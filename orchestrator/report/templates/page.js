@@ -38,6 +38,17 @@ function makeTableInteractive(table) {
   };
 }
 
+function fitTable(table) {
+  const box = table.parentElement;
+  const overflows = () => box.scrollWidth > box.clientWidth;
+  table.classList.remove("named", "cards");
+  table.classList.toggle("named", overflows());
+  if (!overflows()) return;
+  const titles = [...table.tHead.rows[0].cells].map((header) => header.textContent);
+  for (const cell of table.querySelectorAll("td:not(:first-child, .name)")) cell.dataset.title = titles[cell.cellIndex];
+  table.classList.add("cards");
+}
+
 async function drawCharts(packed) {
   const bytes = Uint8Array.from(atob(packed.textContent), (letter) => letter.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
@@ -52,7 +63,7 @@ async function drawCharts(packed) {
     plot_bgcolor: "#0000",
     margin: { l: 10, r: 14, t: 16, b: 10 },
     colorway: ["#5b84c4", "#e08e3c", "#12855f", "#c2528b", "#8466c9", "#b5a22a", "#3fb0bf", "#c9524a"],
-    legend: { orientation: "h", yanchor: "bottom", y: 1.02, font: { size: 11 }, traceorder: "normal" },
+    legend: { orientation: "h", yanchor: "bottom", y: 1.02, font: { size: 12 }, traceorder: "normal" },
     xaxis: axis,
     yaxis: { ...axis, ticksuffix: " " },
   };
@@ -65,4 +76,7 @@ async function drawCharts(packed) {
 const table = document.getElementById("trials");
 const packed = document.getElementById("plotly");
 if (table) makeTableInteractive(table);
+const fitTables = () => document.querySelectorAll("table").forEach(fitTable);
+fitTables();
+addEventListener("resize", fitTables);
 Promise.resolve(packed && drawCharts(packed)).then(() => (document.body.dataset.ready = "yes"));
