@@ -1,22 +1,34 @@
 PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
+MINIMAL := .venv/.minimal
 READY := .venv/.ready
+UV_INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt
+# Ranks write no bytecode, so what they may import is compiled here. Some files do not compile.
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing/_internal|physics|cfnlint|databricks|plotly|rllib|pip)/'
 
-.PHONY: install demo lint test test-unit test-all test-gpu benchmark benchmark-gpu gpu-check
+.PHONY: minimal install demo lint test test-unit test-all test-gpu benchmark benchmark-gpu gpu-check
 
+# orchestrator alone.
+minimal: $(MINIMAL)
+
+# With all that the tests and benchmarks need.
 install: $(READY)
 
 # pip picks the build of torch that this machine is set up for; uv is far quicker at the rest.
-# Ranks write no bytecode, so it is compiled here. Some packages ship files that do not compile.
-$(READY): pyproject.toml constraints.txt
+$(MINIMAL): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt torch uv
-	$(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt -e '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 -x '/(tests?|cfnlint|databricks|rllib|pip)/' .venv/lib
+	$(UV_INSTALL) -e .
+	$(COMPILE) $(addprefix .venv/lib/python*/site-packages/,torch numpy sympy networkx) || true
 	touch $@
 
-demo: $(READY)
+$(READY): $(MINIMAL)
+	$(UV_INSTALL) -e '.[dev]'
+	$(COMPILE) .venv/lib || true
+	touch $@
+
+demo: $(MINIMAL)
 	$(BIN)/orchestrator experiment=demo
 
 lint: $(READY)
@@ -39,7 +51,7 @@ test-gpu: $(READY)
 	$(BIN)/pytest -m 'gpu and not slow'
 
 benchmark: $(READY)
-	$(BIN)/pip install -q -c constraints.txt 'ray[train]'
+	$(UV_INSTALL) 'ray[train]'
 	status=0; for name in cost step_time capture zoo verification plan layouts winner apply noise search tune scale soak; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
