@@ -1,4 +1,4 @@
-"""A sweep of 1,000 trials against one of 100, and reporting 10,000 results."""
+"""Checking 100,000 points, a sweep of 1,000 trials against one of 100, and reporting 10,000."""
 
 import json
 import subprocess
@@ -11,6 +11,8 @@ from harness.processes import COMMAND
 from harness.rows import many_trials
 
 import orchestrator
+from orchestrator.config.composer import composer
+from orchestrator.config.grid import build_grid
 from orchestrator.driver.store import results_folder
 from orchestrator.report.formats import FORMATS
 
@@ -30,6 +32,28 @@ def sweep(folder, count):
     return seconds, peak
 
 
+def check_grids():
+    grids = {
+        "one key": ["seed=range(100000)"],
+        "two groups and four keys": [
+            "workload=gpt",
+            "capture=eager,fused",
+            "parallel=ddp,fsdp",
+            "precision=fp32,bf16",
+            "batch_size=range(1,126)",
+            "workload.layers=range(1,11)",
+            "optimizer.lr=range(0.001,0.0105,0.001)",
+        ],
+    }
+    for name, overrides in grids.items():
+        start = time.perf_counter()
+        with composer() as source:
+            grid = build_grid(source, overrides)
+        seconds = time.perf_counter() - start
+        assert len(grid.points) == 100_000
+        check(f"checking 100,000 points over {name}, seconds", seconds, at_most=20)
+
+
 def report(folder):
     few = ["world_size=1,2", "capture=eager,graph", "device=cpu", f"output={folder}-few"]
     trials = many_trials(orchestrator.sweep(few, quiet=True), 10_000)
@@ -45,6 +69,10 @@ def report(folder):
 
 
 if __name__ == "__main__":
+    if "--report-only" not in sys.argv:
+        check_grids()
+    if "--grids-only" in sys.argv:
+        finish()
     with scratch() as scratch_folder:
         report(scratch_folder / "stored")
         if "--report-only" not in sys.argv:

@@ -33,6 +33,7 @@ from orchestrator.config.files import UserFiles
 from orchestrator.config.measure import mark_defaults
 from orchestrator.config.schema import BUILT_IN, Config
 from orchestrator.core.errors import ConfigError, closest, suggest
+from orchestrator.host.redaction import redact
 
 PRIMARY = "orchestrator"
 
@@ -150,8 +151,12 @@ class Composer:
 @contextmanager
 def composer(folders: Sequence[str | Path] = (), name: str | None = None) -> Iterator[Composer]:
     made = Composer(folders, name or PRIMARY)
-    with made.active():
-        yield made
+    try:
+        with made.active():
+            yield made
+    except ConfigError as error:  # it may quote an override, and a notebook keeps it
+        error.args = (redact(str(error)),)
+        raise
 
 
 def _exchange(state: dict[type, Any]) -> dict[type, Any]:

@@ -18,6 +18,7 @@ from orchestrator.config.values import Assignment
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import MESH_AXES, REPLICA_AXES
 from orchestrator.core.space import Settings, product
+from orchestrator.host.redaction import learn
 
 SWEEP_DIR = "runs/${now:%Y-%m-%d_%H-%M-%S_%f}"
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -62,6 +63,11 @@ class Expansion:
         )
         self.experiments = [self._experiment(given | variant) for variant in variants]
 
+    @property
+    def bases(self) -> list[Base]:
+        """One for each choice of groups in the grid."""
+        return list(self._bases.values())
+
     def config(self, experiment: Experiment, settings: Settings) -> tuple[DictConfig, Base]:
         """With its interpolations left as written. The next call may change it."""
         overrides = self._overrides(experiment.axes, settings)
@@ -91,6 +97,7 @@ class Expansion:
         except OmegaConfBaseException as error:
             raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         self._resolver_cache = OmegaConf.get_cache(config)
+        learn(resolved)
         return cast(dict[str, Any], resolved)
 
     def _set_job(
@@ -106,7 +113,9 @@ class Expansion:
         self._composer.set_job(base.hydra, number, config.output or self.folder_of(base), name)
 
     def _read(self, lines: Sequence[str]) -> dict[str, SweepAxis]:
-        axes = (read_axis(self._composer, line, intervals=self._intervals) for line in lines)
+        learn(list(lines))
+        axes = [read_axis(self._composer, line, intervals=self._intervals) for line in lines]
+        learn([{axis.key: list(axis.values)} for axis in axes])
         return {axis.key: axis for axis in axes}
 
     def _experiment(self, given: dict[str, SweepAxis]) -> Experiment:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,27 @@ from orchestrator.core.spec import CaptureOptions, ParallelOptions, Spec
 from orchestrator.core.study import OBJECTIVES
 
 _RATE, _LIMIT = Rule(at_least=0), Rule(takes_size=True, above=0)
+GROUP_SCHEMAS = {"capture": CaptureOptions, "parallel": ParallelOptions}
+_OF_A_SPEC = attrgetter(*rules_of(Spec))
 
 
 def validated(resolved: dict[str, Any]) -> Config:
-    """Keys that the user added at the top level become labels."""
-    known = {item.name for item in fields(Config)}
+    return settled(typed(resolved))
+
+
+def typed(resolved: dict[str, Any]) -> Config:
+    """Checks each value alone. Keys that the user added at the top level become labels."""
+    known = rules_of(Config)
     values = {key: value for key, value in resolved.items() if key in known}
     values["labels"] |= {key: value for key, value in resolved.items() if key not in known}
-    config = Config(**checked(Config, values))
+    for group, schema in GROUP_SCHEMAS.items():
+        values[group] = checked(schema, values[group], f"{group}.")
+    return Config(**checked(Config, values))
+
+
+def settled(config: Config) -> Config:
+    """Checks what no `Rule` can, such as keys that depend on each other. It works in place."""
     config.checkpointing = checked_checkpointing(config.checkpointing)
-    config.capture = checked(CaptureOptions, config.capture, "capture.")
-    config.parallel = checked(ParallelOptions, config.parallel, "parallel.")
     for node in (config.placement.labels, config.env):
         node.update({name: _as_variable(value) for name, value in node.items()})
     _check_partition_rules(config.parallel.get("rules"))
@@ -45,7 +55,14 @@ def validated(resolved: dict[str, Any]) -> Config:
 
 
 def spec_of(config: Config) -> Spec:
-    return Spec(**{item.name: getattr(config, item.name) for item in fields(Spec)})
+    return Spec(*_OF_A_SPEC(config))
+
+
+def address_in_environment() -> str | None:
+    """RAY_ADDRESS, if it names a cluster to join. A URL there is for submitting jobs."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    is_to_join = address not in ("", "local") and not address.startswith(("http://", "https://"))
+    return address if is_to_join else None
 
 
 def _check_objectives(config: Config) -> None:
@@ -98,7 +115,7 @@ def _check_script(config: Config) -> None:
     _check_command(config.workload, TrainingScript)
     invocation = TrainingScript.of(config).invocation(spec_of(config), {})
     file = Path(invocation.target)
-    runs_here = not (config.ray.address or os.environ.get("RAY_ADDRESS"))
+    runs_here = not (config.ray.address or address_in_environment())
     if runs_here and not (invocation.is_module or file.exists()):
         others = suggest(file.name, [path.name for path in file.parent.glob("*.py")])
         raise ConfigError(f"workload.command: there is no {file}; {others}")

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, suggest
@@ -96,19 +97,24 @@ def setting(default: Any, **rule: Any) -> Any:
     return field(default=default, metadata={Rule: Rule(optional=default is None, **rule)})
 
 
+@cache
 def rules_of(schema: Any) -> dict[str, Rule]:
     return {item.name: item.metadata.get(Rule, Rule()) for item in fields(schema)}
 
 
+@cache
+def _nested_in(schema: Any) -> dict[str, Any]:
+    return {item.name: item.type for item in fields(schema) if is_dataclass(item.type)}
+
+
 def checked(schema: Any, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """`values`, which are some of a dataclass's fields, each in its usual form."""
-    rules, found = rules_of(schema), {}
-    nested = {item.name: item.type for item in fields(schema) if is_dataclass(item.type)}
+    rules, nested, found = rules_of(schema), _nested_in(schema), {}
     for name, value in values.items():
         if name not in rules:
             raise ConfigError(f"unknown key '{prefix}{name}'; {suggest(name, rules)}")
         if inner := nested.get(name):
-            found[name] = inner(**checked(inner, value, f"{prefix}{name}."))  # type: ignore[operator]
+            found[name] = inner(**checked(inner, value, f"{prefix}{name}."))
         else:
             found[name] = rules[name].check(prefix + name, value)
     return found

@@ -193,11 +193,18 @@ class Spec:
         The keys left out change no metric, or only how well it is known. Resuming looks at
         `overrules`.
         """
-        placement = replace(self.placement, optional=False)
         least = self.measure.min_seconds or None
-        measure = replace(self.measure, min_seconds=least, precision=None, budget_seconds=None)
-        plain = replace(self, timeout=0.0, profile=False, placement=placement, measure=measure)
-        settings = without_later_defaults(asdict(plain))
+        effort = {"min_seconds": least, "precision": None, "budget_seconds": None}
+        # Not `asdict`, whose deep copy would take most of the time of checking a grid.
+        plain = vars(self) | {
+            "timeout": 0.0,
+            "profile": False,
+            "measure": vars(self.measure) | effort,
+            "placement": vars(self.placement) | {"optional": False},
+            "loader": vars(self.loader),
+            "kernels": vars(self.kernels),
+        }
+        settings = without_later_defaults(plain)
         settings |= {"overrules": self.overrules} if self.kind == "script" else {}
         del settings["measure"]["pace_seconds"]
         return digest(settings)
@@ -476,7 +483,7 @@ _LATER_DEFAULTS = [
 
 def without_later_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """As it was before its later keys existed, so that adding a key changes no trial's id."""
-    config = {key: dict(value) if key in _SCHEMAS else value for key, value in config.items()}
+    config = config | {key: dict(config[key]) for key in _SCHEMAS if key in config}
     config.pop("overrules", None)
     workload = config.get("workload", {})
     if workload.get("_target_") == _HUGGING_FACE and workload.get("meta") is False:
