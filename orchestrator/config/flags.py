@@ -1,10 +1,13 @@
 """Hydra's command-line flags: where configs are found, and the flags that only print."""
 
 import argparse
+import copy
+import io
 import math
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from orchestrator.config.completion import completions
 from orchestrator.config.composer import Composer, composer, hydra_arguments
 from orchestrator.config.expansion import Expansion
 from orchestrator.config.grid import check_size
+from orchestrator.config.validate import typed
 from orchestrator.core.errors import ConfigError, suggest
 from orchestrator.core.space import product
 from orchestrator.host.redaction import redact
@@ -59,7 +63,9 @@ def print_if_asked(flags: argparse.Namespace, usage: str, commands: Sequence[str
         elif flags.cfg == "job":
             print("---\n".join(_job_configs(source, flags)), end="")
         else:
-            _show_through_hydra(source, flags)
+            with redirect_stdout(io.StringIO()) as shown:
+                _show_through_hydra(source, flags)
+            print(redact(shown.getvalue()), end="")
     return True
 
 
@@ -81,7 +87,16 @@ def _each_config(source: Composer, flags: argparse.Namespace) -> Iterator[DictCo
         check_size(math.prod(map(len, experiment.dimensions)))
         for settings in product(experiment.dimensions):
             config, _ = expansion.config(experiment, settings)
-            yield OmegaConf.create(redact(expansion.resolve(config))) if flags.resolve else config
+            shown = OmegaConf.to_container(config)
+            try:
+                resolved = expansion.resolve(config)
+            except ConfigError:  # printing it is how one finds what is missing
+                if flags.resolve:
+                    raise
+            else:
+                typed(copy.deepcopy(resolved))
+                shown = resolved if flags.resolve else shown
+            yield OmegaConf.create(redact(shown))
 
 
 def _show_through_hydra(source: Composer, flags: argparse.Namespace) -> None:
