@@ -3,11 +3,12 @@
 import select
 import threading
 import time
+from dataclasses import asdict
 
 from orchestrator.cluster.node import blame
 from orchestrator.cluster.node.processes import RankProcess
 from orchestrator.core.task import Failure, Outcome
-from orchestrator.host import fingerprints
+from orchestrator.host import fingerprints, redaction
 
 # How long a broken collective waits for the failure that caused it.
 GRACE_SECONDS = 2.0
@@ -40,9 +41,10 @@ def supervise(ranks: list[RankProcess], timeout: float, aborted: threading.Event
             if process in running:
                 _ended([process], _KILL_SECONDS)
             if log := process.log():
-                outcome.logs[process.rank] = log
+                outcome.logs[process.rank] = redaction.redact(log)
             process.close()
-    outcome.failure = blame.first_cause(failures)
+    if failure := blame.first_cause(failures):
+        outcome.failure = Failure(**redaction.redact(asdict(failure)))
     return outcome
 
 
@@ -61,6 +63,7 @@ def _collect(process: RankProcess, outcome: Outcome, oom_kills: int) -> Failure 
         return blame.death(
             process.rank, code, process.stack(), process.log(), oom_killed=oom_killed
         )
+    redaction.adopt(sent["secrets"])
     outcome.sources = fingerprints.merged(outcome.sources, sent["sources"])
     if sent["failure"]:
         return Failure(**sent["failure"])
