@@ -72,18 +72,23 @@ def run_grid(grid: Grid, *, quiet: bool) -> Results:
         if grid.is_search and results.best:
             from orchestrator.config.export import standalone_yaml
 
-            writer.save(
-                results_folder.BEST, standalone_yaml(results.best.config, grid.config.ray).encode()
-            )
+            best = standalone_yaml(asdict(campaign.specs[results.best.id]), grid.config.ray)
+            writer.save(results_folder.BEST, best.encode())
         if not inside.was_submitted():  # else the submitter writes it, from the rows
             everything = results_folder.flag_outdated((campaign.stored | campaign.trials).values())
             write_report(writer, Results(everything, output, study))
-    sinks.send(results, asdict(grid.config.track), lambda m: print(printable(m), file=sys.stderr))
+        origin = writer.origin()
+    sinks.send(results, asdict(grid.config.track), warn, origin)
     return results
 
 
 def write_report(writer: results_folder.Writer, results: Results) -> None:
-    writer.save(results_folder.REPORT, as_html(results).encode(errors="replace"))
+    if warning := writer.save_report(as_html(results).encode(errors="replace")):
+        warn(warning)
+
+
+def warn(message: str) -> None:
+    print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
 def _strategy(grid: Grid) -> Callable[[Campaign], None]:
