@@ -11,8 +11,8 @@ from orchestrator.core.results import Ranked
 from orchestrator.core.units import printable
 from orchestrator.report.formats import csv_of, markdown_of, markdown_report
 from orchestrator.report.profile import profile_text
-from orchestrator.report.scaling import scaling, scaling_rows, scaling_text
-from orchestrator.report.terminal import as_text
+from orchestrator.report.scaling import scaling, scaling_rows
+from orchestrator.report.terminal import as_text, scaling_text
 
 
 def report(arguments: list[str]) -> int:

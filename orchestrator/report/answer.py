@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from orchestrator.core import units
 from orchestrator.core.metrics import described
@@ -14,7 +15,7 @@ from orchestrator.report.effects import effects, gain_over
 from orchestrator.report.labels import environment_of
 from orchestrator.report.panels import panels
 from orchestrator.report.ranking import margin, ranking, times
-from orchestrator.report.scaling import Series
+from orchestrator.report.scaling import scaling
 from orchestrator.report.snippet import commands
 from orchestrator.report.subject import model_of, subject
 from orchestrator.report.table import row_numbers, rows_by_text
@@ -33,8 +34,9 @@ _TRAINING_GROUPS = ("workload", "data", "optimizer", "schedule")
 _ONLY_SPEED = ("optimizer.fused", "optimizer.foreach", "workload.channels_last", "workload.meta")
 
 
-def sweep_document(results: Ranked, series: list[Series]) -> Document:
+def sweep_document(results: Ranked) -> Document:
     table = ranking(results)
+    series = cache(lambda: scaling(results, table.variants))
     failures = rows_by_text([t.error and f"{t.status}: {t.error}"] for t in results)
     obstacles = _obstacles(results)
     notes = rows_by_text([*t.notes, obstacles.get(t.id)] for t in results)
@@ -44,7 +46,8 @@ def sweep_document(results: Ranked, series: list[Series]) -> Document:
         _no_winner(results),
         table,
         failures=[f"{row_numbers(rows)} {text}" for text, rows in failures.items()],
-        charts=lambda: panels(results, table, series),
+        scaling=series,
+        charts=lambda: panels(results, table, series()),
         environment=environment_of(results),
         arguments=results.study.command,
     )

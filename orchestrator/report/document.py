@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.core.stats import Estimate
 from orchestrator.report.charts import Chart
+from orchestrator.report.scaling import Series
 from orchestrator.report.table import Table
 
 
@@ -46,7 +47,8 @@ class Document:
     effects: list[Effect] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # Only the page pays for them.
+    # Only the formats that show them pay for them.
+    scaling: Callable[[], list[Series]] = list
     charts: Callable[[], list[Chart]] = list
     environment: dict[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)

@@ -16,18 +16,17 @@ from orchestrator.report.answer import sweep_document
 from orchestrator.report.document import Command, Document
 from orchestrator.report.plan import is_plan, plan_document
 from orchestrator.report.profile import profile_text
-from orchestrator.report.scaling import Series, scaling, scaling_rows, scaling_text
 
 _MARKDOWN_SPECIAL = re.compile(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))")
 _TREE_DEPTH = 3
 
 
-def document_of(results: Ranked, series: Sequence[Series] = ()) -> Document:
-    return plan_document(results) if is_plan(results) else sweep_document(results, list(series))
+def document_of(results: Ranked) -> Document:
+    return plan_document(results) if is_plan(results) else sweep_document(results)
 
 
 def as_table(results: Ranked, *, colour: bool = False) -> str:
-    extras = [scaling_text(scaling(results))]
+    extras = []
     if results.best and results.best.profile:
         extras.append(f"Profile of #1\n{profile_text(results.best, depth=2)}")
     return terminal.as_text(document_of(results), extras, colour=colour)
@@ -38,7 +37,8 @@ def as_json(results: Ranked) -> str:
         trial.to_dict() | {"speedup": (speedup := results.speedup(trial)) and speedup._asdict()}
         for trial in results
     )
-    return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
+    lines = ",\n".join(map(json.JSONEncoder(check_circular=False).encode, rows))
+    return f"[\n{lines}\n]\n"
 
 
 def records(results: Ranked) -> list[dict[str, Any]]:
@@ -73,9 +73,9 @@ def as_markdown(results: Ranked) -> str:
 def as_html(results: Ranked) -> str:
     from orchestrator.report.page import page  # the other formats need not wait for its imports
 
-    series, modules = scaling(results), results.best and results.best.profile.get("modules")
+    modules = results.best and results.best.profile.get("modules")
     tree = ModuleTree.from_dict(modules).table(_TREE_DEPTH) if modules else None
-    return page(document_of(results, series), scaling_rows(series), tree)
+    return page(document_of(results), tree)
 
 
 def markdown_report(document: Document) -> str:

@@ -3,7 +3,6 @@
 import base64
 import gzip
 import shlex
-from collections.abc import Sequence
 from functools import cache
 from html import escape
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ import jinja2
 from orchestrator.core.units import printable
 from orchestrator.report.charts import Bar, Bars, Plot
 from orchestrator.report.document import Document, Effect, span
+from orchestrator.report.scaling import scaling_rows
 from orchestrator.report.table import Column, Table
 
 _MOST_LISTED = 200
@@ -27,7 +27,7 @@ _templates = jinja2.Environment(
 )
 
 
-def page(document: Document, scaling: Sequence[list[str]] = (), tree: str | None = None) -> str:
+def page(document: Document, tree: str | None = None) -> str:
     charts = [*_effects(document.effects), *document.charts()]
     table, arguments = document.table, document.arguments
     columns = [table.columns[0], table.names(), *table.columns[1:]]
@@ -37,7 +37,7 @@ def page(document: Document, scaling: Sequence[list[str]] = (), tree: str | None
         legend=_some(table.variants.legend),
         bars=[chart for chart in charts if isinstance(chart, Bars)],
         plots=(plots := [chart for chart in charts if isinstance(chart, Plot)]),
-        scaling=scaling[:_MOST_LISTED],
+        scaling=scaling_rows(document.scaling())[:_MOST_LISTED],
         tree=tree,
         warnings=_some(document.warnings),
         failures=_some(document.failures),

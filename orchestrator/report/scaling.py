@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from orchestrator.core import units
 from orchestrator.core.metrics import METRICS
-from orchestrator.core.spec import settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
-from orchestrator.report.terminal import wrapped
+from orchestrator.report.variants import Variants
 
 # What may change along with the world size, if the samples of a step keep pace or stay the same.
 _FOLLOWING = ("world_size", "nodes", "batch_size", "accumulation", "global_batch")
@@ -36,12 +35,17 @@ class Series:
     steps: list[ScalingPoint]
 
 
-def scaling(trials: Sequence[Trial]) -> list[Series]:
+def scaling(trials: Sequence[Trial], variants: Variants | None = None) -> list[Series]:
+    """`variants` are those of these trials, if they are at hand."""
     measured = [t for t in trials if t.metrics.get("samples_per_s") and "world_size" in t.config]
     if len({trial.config["world_size"] for trial in measured}) < 2:
         return []
-    rows = {trial.id: settings_of(trial.config, trial.choices) for trial in measured}
-    keys = [key for key in labels.varying(list(rows.values())) if key not in _FOLLOWING]
+    variants = variants or Variants.of(trials)
+    rows = {trial.id: row for trial, row in zip(trials, variants.rows, strict=True)}
+    keys = variants.keys
+    if len(measured) < len(trials):
+        keys = labels.varying([rows[trial.id] for trial in measured])
+    keys = [key for key in keys if key not in _FOLLOWING]
     unsplit = [key for key in keys if not key.startswith(("parallel", "workload.chunks"))]
     groups: dict[tuple[str, str], dict[int, Trial]] = defaultdict(dict)
     alone: dict[tuple[str, float], Trial] = {}
@@ -93,19 +97,6 @@ def scaling_rows(found: Sequence[Series]) -> list[list[str]]:
     ]
     header = ["scaling", "world_size", "speed-up", "efficiency", *shown]
     return [header, *rows] if rows else []
-
-
-def scaling_text(found: Sequence[Series]) -> str:
-    """For a terminal, where a series' name takes a line of its own."""
-    if not (rows := scaling_rows(found)):
-        return ""
-    header, *lines = units.aligned([["", *row[1:]] for row in rows]).split("\n")
-    named = (
-        text
-        for row, line in zip(rows[1:], lines, strict=True)
-        for text in ([wrapped([f"Scaling, {row[0]}"]), line] if row[0] else [line])
-    )
-    return "\n".join([header, *named])
 
 
 def _steps(trials: list[Trial]) -> list[ScalingPoint]:

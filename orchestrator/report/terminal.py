@@ -7,8 +7,9 @@ from itertools import zip_longest
 from rich.cells import cell_len, chop_cells
 from rich.style import Style
 
-from orchestrator.core.units import printable
+from orchestrator.core.units import aligned, printable
 from orchestrator.report.document import Command, Document
+from orchestrator.report.scaling import Series, scaling_rows
 from orchestrator.report.table import Column, Table
 
 WIDTH = 100
@@ -22,7 +23,7 @@ def as_text(document: Document, extras: Iterable[str] = (), *, colour: bool = Fa
     sentence = wrapped([document.sentence])
     sections = [
         table_text(document.table, colour=colour),
-        *map(printable, extras),
+        *map(printable, [scaling_text(document.scaling()), *extras]),
         wrapped(document.notes + document.failures),
         Style(bold=True).render(sentence) if colour else sentence,
         wrapped([*document.details, *map(str, document.effects)]),
@@ -36,6 +37,19 @@ def command_text(command: Command) -> str:
     if command.language == "sh":
         return printable(f"{command.purpose}:\n  {command.text}")
     return printable(f"{command.purpose}:\n\n```{command.language}\n{command.text}\n```")
+
+
+def scaling_text(found: Sequence[Series]) -> str:
+    """A series' name takes a line of its own."""
+    if not (rows := scaling_rows(found)):
+        return ""
+    header, *lines = aligned([["", *row[1:]] for row in rows]).split("\n")
+    named = (
+        text
+        for row, line in zip(rows[1:], lines, strict=True)
+        for text in ([wrapped([f"Scaling, {row[0]}"]), line] if row[0] else [line])
+    )
+    return "\n".join([header, *named])
 
 
 def wrapped(texts: Iterable[str]) -> str:
