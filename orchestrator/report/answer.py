@@ -14,7 +14,7 @@ from orchestrator.report.document import Document, span
 from orchestrator.report.effects import effects, gain_over
 from orchestrator.report.labels import environment_of
 from orchestrator.report.panels import panels
-from orchestrator.report.ranking import margin, ranking, times
+from orchestrator.report.ranking import margin, plus_or_minus, ranking, times
 from orchestrator.report.scaling import scaling
 from orchestrator.report.snippet import commands
 from orchestrator.report.subject import model_of, subject
@@ -117,7 +117,11 @@ class _Answer:
 
     def _precision(self) -> str:
         reach = margin(self._best)
-        return "one run, so no interval" if reach is None else f"±{reach:.1%} at 95% confidence"
+        return (
+            "one run, so no interval"
+            if reach is None
+            else f"{plus_or_minus(reach)} at 95% confidence"
+        )
 
     def _figure(self, trial: Trial) -> str:
         metric, value = described(self._goal.metric), metric_of(trial.metrics, self._goal.metric)

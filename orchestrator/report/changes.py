@@ -42,8 +42,8 @@ def _finding(found: Comparison, table: Table) -> str:
         if total == 1:
             return f"it {what}: {_described(changes[row])}"
         name = table.variants.label(row) or f"#{row + 1}"
-        name = f"most of all {name}" if len(rows) > 1 else name
-        return f"{len(rows)} of {total} configurations {what}; {name}: {_described(changes[row])}"
+        name = f", most of all {name}" if len(rows) > 1 else f", namely {name}"
+        return f"{len(rows)} of {total} configurations {what}{name}: {_described(changes[row])}"
 
     def factor(row: int) -> float:
         return ratio.value if (ratio := changes[row].ratio) else float("inf")
@@ -51,12 +51,9 @@ def _finding(found: Comparison, table: Table) -> str:
     if worse := [row for row, kind in enumerate(table.kinds) if kind == "failed"]:
         return among(worse, "got worse", max(worse, key=factor))
     if unclear := sum(change.verdict == "unclear" for change in changes):
-        where = (
-            f"in {unclear} of {total} configurations"
-            if total > 1
-            else f"({_described(changes[0])})"
-        )
-        return f"no slowdown was found, but the noise could hide one {where}"
+        where = f" in {unclear} of {total} configurations"
+        where = where if total > 1 else f": {_described(changes[0])}"
+        return f"no slowdown was found, but the noise could hide one{where}"
     if better := [row for row, kind in enumerate(table.kinds) if kind == "best"]:
         return among(better, "got faster", min(better, key=factor))
     return f"nothing got slower by more than {found.threshold:.1%}, at 95% confidence"
@@ -65,8 +62,8 @@ def _finding(found: Comparison, table: Table) -> str:
 def _described(change: Change) -> str:
     if change.ratio is None:
         return f"it now ends as {change.verdict}"
-    reach = _interval(change) and f", 95% interval {_interval(change)}"
-    return f"step time {_percent(change.ratio.value)}{reach}"
+    reach = _interval(change) and f" (95% interval {_interval(change)})"
+    return f"the step time changed by {_percent(change.ratio.value)}{reach}"
 
 
 def _table(found: Comparison) -> Table:
@@ -94,7 +91,7 @@ def _table(found: Comparison) -> Table:
 
 def _charts(found: Comparison, table: Table) -> list[Chart]:
     bars = [
-        Bar(f"#{row + 1} {table.variants.name(row)}", _percent(value), [value], low, high, kind)
+        Bar(table.label(row), _percent(value), [value], low, high, kind)
         for row, (change, kind) in enumerate(zip(found.changes, table.kinds, strict=True))
         if change.ratio
         for value, low, high in [change.ratio]

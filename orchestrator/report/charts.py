@@ -75,19 +75,22 @@ def first_of(shown: int, total: int) -> str:
 
 
 def speed_against_memory(points: list[tuple[str, str, float, float]], speed: str) -> list[Plot]:
-    """Each point is a row's number, name, bytes and speed. The first is the best."""
+    """Each point is a row's number, label, bytes and speed. The first is the best."""
     if len(points) < 2:
         return []
-    numbers, names, sizes, speeds = zip(*points[:2000][::-1], strict=True)
-    unit, size = ("GiB", 2**30) if max(sizes) > 2**31 else ("MiB", 2**20)
+    # Backwards, so that the best is drawn on top.
+    numbers, labels, sizes, speeds = zip(*points[:2000][::-1], strict=True)
+    power = sum(max(sizes) > 2 * 1024**power for power in (2, 3))
+    unit, size = ("KiB", "MiB", "GiB")[power], 1024 ** (power + 1)
+    named = _far_apart(points[:MOST_BARS], max(sizes), max(speeds))
     trace = {
         "mode": "markers+text",
         "x": [one / size for one in sizes],
         "y": speeds,
-        "text": [""] * (len(numbers) - MOST_BARS // 2) + list(numbers[-MOST_BARS // 2 :]),
+        "text": [number if number in named else "" for number in numbers],
         "textposition": "middle right",
         "cliponaxis": False,
-        "hovertext": [f"{n} {escaped(name)}" for n, name in zip(numbers, names, strict=True)],
+        "hovertext": list(map(escaped, labels)),
         "marker": {
             "color": [OTHER] * (len(numbers) - 1) + [BEST],
             "size": 10 if len(numbers) < 100 else 5,
@@ -95,4 +98,16 @@ def speed_against_memory(points: list[tuple[str, str, float, float]], speed: str
     }
     across, up = ({"range": [0, 1.15 * most]} for most in (max(sizes) / size, max(speeds)))
     layout = axes(f"peak memory of a rank, {unit}", speed, x=across, y=up)
-    return [Plot("memory", "Speed against memory", "Up and left is better.", [trace], layout)]
+    caption = "Up and left is better. Point at a dot for its name."
+    return [Plot("memory", "Speed against memory", caption, [trace], layout)]
+
+
+def _far_apart(
+    points: list[tuple[str, str, float, float]], width: float, height: float
+) -> set[str]:
+    """The numbers that can be written beside their points without covering one another."""
+    taken: dict[str, tuple[float, float]] = {}
+    for number, _, x, y in points:
+        if all(abs(x - u) > width / 7 or abs(y - v) > height / 16 for u, v in taken.values()):
+            taken[number] = x, y
+    return set(taken)

@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import shlex
 from functools import cache
 from html import escape
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ from orchestrator.core.units import printable
 from orchestrator.report.charts import Bar, Bars, Plot
 from orchestrator.report.document import Document, Effect, span
 from orchestrator.report.scaling import scaling_rows
+from orchestrator.report.snippet import shell_line
 from orchestrator.report.table import Column, Table
 
 _MOST_LISTED = 200
@@ -28,13 +28,14 @@ _templates = jinja2.Environment(
 
 
 def page(document: Document, tree: str | None = None) -> str:
-    charts = [*_effects(document.effects), *document.charts()]
+    charts = document.charts()
     table, arguments = document.table, document.arguments
     columns = [table.columns[0], table.names(), *table.columns[1:]]
     return _templates.get_template("page.html").render(
         document=document,
         table=_table(table, columns if table.variants.keys else table.columns),
         legend=_some(table.variants.legend),
+        effects=_effects(document.effects),
         bars=[chart for chart in charts if isinstance(chart, Bars)],
         plots=(plots := [chart for chart in charts if isinstance(chart, Plot)]),
         scaling=scaling_rows(document.scaling())[:_MOST_LISTED],
@@ -42,7 +43,7 @@ def page(document: Document, tree: str | None = None) -> str:
         warnings=_some(document.warnings),
         failures=_some(document.failures),
         notes=_some(document.notes),
-        command=arguments and printable(shlex.join(["orchestrator", *arguments])),
+        command=arguments and printable(shell_line(["orchestrator", *arguments])),
         plotly=_plotly() if plots else None,
     )
 
@@ -63,7 +64,7 @@ def _effects(effects: list[Effect]) -> list[Bars]:
         how = f" ({span(effect.factor)})" if low else "" if effect.measured else ", estimated"
         label = f"{effect.setting}, not {effect.instead_of}"
         bars.append(Bar(label, f"{value:.2f}x{how}", [value], low, high, "best"))
-    caption = "The winner against the same with that setting put back. The line marks no gain."
+    caption = "The gain over the winner without that one setting. The dotted line is no gain."
     return [Bars("effects", "What each setting contributed", caption, bars, mark=1)] if bars else []
 
 

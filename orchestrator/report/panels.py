@@ -20,24 +20,20 @@ _MOST_LINES, _MOST_POINTS, _LONGEST_LEGEND = 8, 2000, 44
 class _Row(NamedTuple):
     trial: Trial
     number: str
-    name: str
+    label: str
     kind: str
-
-    @property
-    def label(self) -> str:
-        return f"{self.number} {self.name}"
 
 
 def panels(results: Ranked, table: Table, series: list[Series]) -> list[Chart]:
     measured = ((index, trial) for index, trial in enumerate(results) if trial.runs)
     rows = [
-        _Row(trial, f"#{index + 1}", table.variants.name(index), table.kinds[index])
+        _Row(trial, f"#{index + 1}", table.label(index), table.kinds[index])
         for index, trial in islice(measured, _MOST_POINTS)
     ]
     if not rows:
         return []
     points = [
-        (row.number, row.name, size, row.trial.metrics["samples_per_s"])
+        (row.number, row.label, size, row.trial.metrics["samples_per_s"])
         for row in rows
         if (size := row.trial.metrics.get("peak_memory_bytes"))
     ]

@@ -178,8 +178,7 @@ def _breakdown(trial: Trial) -> list[float]:
 def _charts(trials: Sequence[Trial], table: Table) -> list[Chart]:
     speeds, steps, sizes, points = [], [], [], []
     for index, (trial, kind) in enumerate(zip(trials, table.kinds, strict=True)):
-        number, name = f"#{index + 1}", table.variants.name(index)
-        label = f"{number} {name}" + ("" if _fits(trial) else " (will not fit)")
+        label = table.label(index) + ("" if _fits(trial) else " (will not fit)")
         rate, size = _rate(trial), trial.metrics.get("peak_memory_bytes")
         if rate:
             error = trial.metrics.get(_ERROR)
@@ -190,7 +189,7 @@ def _charts(trials: Sequence[Trial], table: Table) -> list[Chart]:
         if size:
             sizes.append(Bar(label, f"~{units.size(size)}", [size], kind=kind))
         if rate and size and _fits(trial):
-            points.append((number, name, size, rate))
+            points.append((f"#{index + 1}", label, size, rate))
     found = [
         Bars("throughput", "Predicted samples/s", "Whiskers are the error to expect.", speeds),
         Bars(

@@ -20,11 +20,18 @@ def ranking(results: Ranked) -> Table:
         f"{number}{'=' if trial.id in tied else ''}{'*' if trial.id in front else ''}"
         for number, trial in enumerate(results, 1)
     ]
-    status = Column("status", [f"{t.status} ✓" if t.verified else t.status for t in results])
+    status = Column("status", list(map(_status, results)))
     best = results.best
     kinds = ["best" if t is best else "" if t.status == "ok" else "failed" for t in results]
     variants = Variants.of(results, results.baseline)
     return Table.of(places, variants, [status, *_figures(results)], kinds)
+
+
+def _status(trial: Trial) -> str:
+    if trial.verified:
+        return f"{trial.status} ✓"
+    # It ranks below slower rows, which would be a puzzle if it looked like them.
+    return "ok (cut)" if trial.status == "ok" and trial.stage == "cut" else trial.status
 
 
 def _figures(results: Ranked) -> Iterable[Column]:
@@ -46,7 +53,7 @@ def _figures(results: Ranked) -> Iterable[Column]:
             )
         if metric.name in _RATES and any(found):
             margins = list(map(margin, results))
-            yield Column("95%", ["" if m is None else f"±{m:.1%}" for m in margins], margins)
+            yield Column("95%", ["" if m is None else plus_or_minus(m) for m in margins], margins)
         if metric.name == "samples_per_s" and sum(map(bool, found)) > 1:
             speedups = list(map(results.speedup, results))
             cells = ["" if one is None else times(one) for one in speedups]
@@ -62,6 +69,10 @@ def _figures(results: Ranked) -> Iterable[Column]:
 def times(estimate: stats.Estimate) -> str:
     reach = "" if estimate.low is None else f" ({estimate.low:.2f}-{estimate.high:.2f})"
     return f"{estimate.value:.2f}x{reach}"
+
+
+def plus_or_minus(share: float) -> str:
+    return f"±{share:.1%}" if share < 1 else ">±100%"
 
 
 def margin(trial: Trial) -> float | None:

@@ -1,14 +1,18 @@
 """Python, or a command, that trains with the winner."""
 
+import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from orchestrator.core.spec import OF_HYDRA, SCRIPT
 from orchestrator.core.trial import Trial
+from orchestrator.core.units import several
 from orchestrator.report.document import Command
 
 _WIDTH = 96
+_ACTIVE_IN_DOUBLE_QUOTES = re.compile(r'["$`\\!]')
 
 
 def commands(best: Trial, stored_in: Path | str | None) -> list[Command]:
@@ -19,8 +23,18 @@ def commands(best: Trial, stored_in: Path | str | None) -> list[Command]:
     winner = as_typed(stored_in)
     if workload["_target_"] == SCRIPT:
         words = ["orchestrator", "apply", winner, "--", *workload["command"]]
-        return [Command("To train with it", shlex.join(words))]
+        return [Command("To train with it", shell_line(words))]
     return [Command("To use it in your own loop", _snippet(best.config, winner), "python")]
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """As `shlex.join`, whose way of escaping a single quote is hard to read."""
+    return " ".join(
+        f'"{word}"'
+        if "'" in word and not _ACTIVE_IN_DOUBLE_QUOTES.search(word)
+        else shlex.quote(word)
+        for word in words
+    )
 
 
 def as_typed(location: Path | str) -> str:
@@ -47,13 +61,15 @@ def _snippet(config: dict[str, Any], winner: str) -> str:
     ]
     if config["world_size"] > 1:
         lines.append(f"# Start {config['world_size']} ranks with torchrun or Ray Train.")
+    count, size = config["accumulation"], several(config["batch_size"], "sample")
+    batches = "one batch" if count == 1 else f"{count} micro-batches"
     lines += [
         *(f"import {name}" for name in sorted({"orchestrator", module})),
         "",
         *_call(f"build = lambda: {function}", arguments),
         f"step = orchestrator.build_step(build, {winner!r})",
-        "for micro_batches in step.batches(10):  # or your own, "
-        f"{config['accumulation']} of batch_size={config['batch_size']} for each step",
+        f"# Or use your own data: a step takes {batches} of {size}.",
+        "for micro_batches in step.batches(10):",
         "    result = step(*micro_batches)",
     ]
     return "\n".join(lines)

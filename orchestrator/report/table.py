@@ -49,6 +49,10 @@ class Table:
     def names(self) -> Column:
         return Column("variant", list(map(self.variants.name, range(len(self.kinds)))), role="name")
 
+    def label(self, row: int) -> str:
+        """For a chart, such as "#2: fused, 2 ranks"."""
+        return ": ".join(filter(None, [f"#{row + 1}", self.variants.name(row)]))
+
     @property
     def rows(self) -> list[tuple[str, ...]]:
         """The header too."""
