@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from orchestrator.config.composer import composer
 from orchestrator.config.expansion import SWEEP_DIR, Expansion
+from orchestrator.config.measure import as_given
 from orchestrator.config.schema import RaySettings
 from orchestrator.config.validate import spec_of, validated
 from orchestrator.core.errors import ConfigError
@@ -24,7 +25,8 @@ def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
     `config` is the one that ran, not its row's. Its secrets become `${oc.env:NAME}`.
     """
     defaults = ["orchestrator_schema", "_self_", *({group: None} for group in _GROUPS)]
-    whole = {"defaults": defaults, **_as_text(with_variables(config | {"ray": asdict(ray)}))}
+    config = config | {"measure": as_given(config["measure"]), "ray": asdict(ray)}
+    whole = {"defaults": defaults, **_as_text(with_variables(config))}
     whole["hydra"] = {"sweep": {"dir": SWEEP_DIR}}
     return "# orchestrator --config-dir THIS_FOLDER --config-name best\n" + OmegaConf.to_yaml(whole)
 

@@ -24,6 +24,17 @@ def unmark_defaults(config: DictConfig) -> set[str]:
     return _MARKED.keys() - left
 
 
+def as_given(measure: dict[str, Any]) -> dict[str, Any]:
+    """For a file, where a count that was left alone would become exact."""
+    holders = {"steps": "min_seconds", "repeats": "budget_seconds"}
+    left_alone = [
+        key
+        for key, holder in holders.items()
+        if measure[key] == getattr(Measure, key) and measure.get(holder) is None
+    ]
+    return {key: value for key, value in measure.items() if key not in left_alone}
+
+
 def hold_what_is_given(
     measure: Measure, in_files: set[str], overrides: Mapping[str, Sequence[Any]]
 ) -> None:
