@@ -18,12 +18,15 @@ from orchestrator.runtime.instruments.inference import time_inference
 from orchestrator.runtime.instruments.pace import measure_pace
 from orchestrator.runtime.instruments.pacer import Pacer
 from orchestrator.runtime.instruments.timing import Timing
+from orchestrator.runtime.model.batches import digest_of
 from orchestrator.runtime.tasks.analysis import analyse, analyse_lightly, read_instruments
+from orchestrator.runtime.tasks.lengthen import lengthened
 from orchestrator.runtime.trainer import Trainer
 
 FEWEST_LOSSES = 5
 _MOST_TIMING_ATTEMPTS = 4
 _SHAPES_SAMPLED = 256
+_NOTABLE_WAIT = 0.1
 
 
 def measure(task: Task, device: torch.device, started: float, pacer: Pacer | None) -> MeasureReport:
@@ -44,19 +47,24 @@ def measure(task: Task, device: torch.device, started: float, pacer: Pacer | Non
     if mostly_captured and task.repeat == 0 and trainer.step.records_each_shape:
         _check_shapes_recur(trainer)
     run.steps(FEWEST_LOSSES - trainer.steps_taken)
-    timing, is_first = Timing(timed, fmean(step_times), []), task.repeat == 0
+    losses, is_first, paced_seconds = run.losses(), task.repeat == 0, sum(step_times)
+    # Before the further passes, whose number differs from run to run.
+    reported = _reported(trainer) if is_first else {}
+    passes = _Passes(trainer, timed, sum(step_times), waited)
+    step_times = lengthened(step_times, spec.min_timed_seconds, passes.take, device)
+    timing = Timing(timed, fmean(step_times), passes.notes)
     report = MeasureReport(
         setup_s=setup_s,
         step_times_s=step_times,
-        input_wait_s=waited / len(step_times),
-        losses=run.losses(),
+        input_wait_s=sum(passes.waits[: len(step_times) // len(timed)]) / len(step_times),
+        losses=losses,
         capture=Capture(
             name=trainer.step.name,
             seconds=sum(max(0.0, spent - timing.step_time) for spent in run.capturing),
             cache=inductor.cache_state() if spec.compiles else None,
         ),
         environment=distributed.environment(device) | trainer.optimization.environment,
-        reported=_reported(trainer) if is_first else {},
+        reported=reported,
         notes=timing.notes,
         metrics={},
         pace=None,
@@ -64,7 +72,7 @@ def measure(task: Task, device: torch.device, started: float, pacer: Pacer | Non
         phases={},
     )
     if pacer:
-        report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, sum(step_times), pacer)
+        report["pace"] = measure_pace(trainer, _Run(trainer).steps, timed, paced_seconds, pacer)
     if is_first:
         _check_replays(trainer, timed.start)
         timing.notes += trainer.layout.notes + trainer.step.notes()
@@ -101,8 +109,54 @@ def _check_replays(trainer: Trainer, step: int) -> None:
 
 
 def _reported(trainer: Trainer) -> dict[str, float]:
-    metrics = trainer.workload.metrics
-    return {str(k): float(v) for k, v in metrics(trainer.model).items()} if metrics else {}
+    if (metrics := trainer.workload.metrics) is None:
+        return {}
+    modes = {module: module.training for module in trainer.model.modules()}
+    found = {str(name): float(value) for name, value in metrics(trainer.model).items()}
+    for module, trains in modes.items():  # an evaluation may leave dropout off
+        module.training = trains
+    return found
+
+
+class _Passes:
+    """The timed batches again, with the schedule held.
+
+    New batches would make the losses, the counts and the shapes depend on the machine's speed.
+    """
+
+    def __init__(self, trainer: Trainer, timed: range, seconds: float, waited: float) -> None:
+        self._trainer, self._timed = trainer, timed
+        self._waits_much = waited > _NOTABLE_WAIT * seconds
+        # For the data, in each pass.
+        self.waits = [waited]
+        self.notes: list[str] = []
+
+    def take(self) -> list[float] | None:
+        trainer, timed = self._trainer, self._timed
+        loader, run = trainer.data.loader, _Run(trainer)
+        if loader and loader.is_stream and len(self.waits) == 1 and not self._starts_again():
+            return self._refuse("its stream does not give the same batches again")
+        # Making batches leaves the caches cold, and a loader's workers have to get ahead.
+        start = 0 if loader else max(0, timed.start - 1)
+        with trainer.rewound(start):
+            trainer.feed.prepare(range(start, timed.stop))
+            run.steps(timed.start - start)
+            before = trainer.feed.waited
+            durations = run.steps(len(timed))
+            self.waits.append(trainer.feed.waited - before)
+        if self._waits_much and self.waits[-1] < self.waits[0] / 2:
+            return self._refuse("its data comes much faster the second time")
+        if not run.is_finite():
+            return self._refuse("its loss does not stay finite")
+        return self._refuse("it captures or compiles again") if run.capturing else durations
+
+    def _starts_again(self) -> bool:
+        first, second = (digest_of(self._trainer.new_feed().take(0)) for _ in range(2))
+        return all(distributed.gathered(first == second))
+
+    def _refuse(self, reason: str) -> list[float] | None:
+        self.notes.append(f"its runs are shorter than measure.min_seconds, since {reason}")
+        return None
 
 
 class _Run:
@@ -144,6 +198,9 @@ class _Run:
             f"{_MOST_TIMING_ATTEMPTS} passes over the timed steps; capture=harvest does not depend "
             "on the model's shapes or Python values"
         )
+
+    def is_finite(self) -> bool:
+        return not self._losses or bool(torch.stack(self._losses).isfinite().all())
 
     def losses(self) -> list[float]:
         values = torch.stack(self._losses).tolist() if self._losses else []
