@@ -37,6 +37,10 @@ class Observer(Protocol):
 
     def say(self, message: str) -> None: ...
 
+    def ends_by(self, deadline: float) -> None: ...
+
+    def measuring_on(self, state: str) -> None: ...
+
 
 class Campaign:
     def __init__(
