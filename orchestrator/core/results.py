@@ -5,13 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import overload
 
-from orchestrator.core import stats
+from orchestrator.core import stats, units
+from orchestrator.core.spec import USUAL_PRECISION
 from orchestrator.core.stats import Estimate
 from orchestrator.core.study import Study
 from orchestrator.core.trial import Trial
 
 # Two processes that run the same code differ by this much, for good, through memory layout alone.
 _TOO_SMALL_TO_MATTER = 0.01
+_FEWEST_PAIRS = 3
+# How the note of a best row begins if measuring ended before its interval was narrow enough.
+NOT_SURE = "not within ±"
 
 
 class Ranked(Sequence[Trial]):
@@ -82,7 +86,20 @@ class Ranked(Sequence[Trial]):
             return None
         if trial is base:
             return Estimate(1.0)
-        return stats.ratio(trial.by_run(mine), base.by_run(theirs))
+        return _ratio(trial, mine, base, theirs)
+
+    @property
+    def why_unsure(self) -> str | None:
+        """Why the best trial's step time is not known to the precision that was asked for."""
+        if (best := self.best) is None or not self.study.goals[0].follows_step_time:
+            return None
+        for note in (note for note in best.notes if note.startswith(NOT_SURE)):
+            return note.partition(": ")[2]
+        precision = best.config.get("measure", {}).get("precision") or USUAL_PRECISION
+        if best.reach is not None and best.reach <= precision:
+            return None
+        runs = units.several(len(best.runs), "run")
+        return f"it had only {runs}; measure.precision={precision:g} asks for as many as it needs"
 
     @property
     def exit_status(self) -> int:
@@ -92,8 +109,9 @@ class Ranked(Sequence[Trial]):
     def against_best(self, trial: Trial) -> Estimate:
         """How many times as good as the best a contender is, by an objective that is timed."""
         sign = self.study.goals[0].sign
-        pair = (trial, self.contenders[0])
-        return stats.ratio(*(t.by_run(abs(self._scores[t.id][0]) ** sign) for t in pair))
+        best = self.contenders[0]
+        mine, theirs = (abs(self._scores[t.id][0]) ** sign for t in (trial, best))
+        return _ratio(trial, mine, best, theirs)
 
     def _ties(self, trial: Trial) -> bool:
         if not self.study.goals[0].follows_step_time:
@@ -106,3 +124,17 @@ class Ranked(Sequence[Trial]):
         order = scores or [trial.metrics.get("samples_per_s") or 0.0]
         flaws = trial.failed_comparison, trial.stage == "cut", trial.is_in_doubt
         return (trial.status != "ok", not scores, *flaws), [-score for score in order]
+
+
+def _ratio(trial: Trial, rate: float, other: Trial, other_rate: float) -> Estimate:
+    """Of two rates. Its interval is from the rounds that both ran in, if there are enough."""
+    mine, theirs = trial.by_run(rate), other.by_run(other_rate)
+    by_round = {run.get("round"): value for run, value in zip(other.runs, theirs, strict=True)}
+    pairs = [
+        value / by_round[run["round"]]
+        for run, value in zip(trial.runs, mine, strict=True)
+        if "round" in run and run["round"] in by_round
+    ]
+    if len(pairs) < _FEWEST_PAIRS:
+        return stats.ratio(mine, theirs)
+    return stats.of_series(pairs).holding(rate / other_rate)

@@ -6,12 +6,19 @@ fifth at each end is trimmed (Yuen's method), so that one disturbed run does not
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from itertools import count, pairwise
+from statistics import fmean, median
 from typing import NamedTuple
 
 # Two-sided 95% points of Student's t for 1 to 10 degrees of freedom.
 _T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 NORMAL_95 = 1.96
+# The same for 97.5%.
+_T_975 = (25.452, 6.205, 4.177, 3.495, 3.163, 2.969, 2.841, 2.752, 2.685, 2.634)
+_NORMAL_975 = 2.241
+_FEWEST_FOR_A_CORRELATION = 5
+# Beyond this, a series is too short to tell the correlation from its own noise.
+_MOST_CORRELATION = 0.8
 
 
 class Estimate(NamedTuple):
@@ -24,6 +31,17 @@ class Estimate(NamedTuple):
     @property
     def is_not_one(self) -> bool:
         return self.low is not None and self.high is not None and not self.low <= 1 <= self.high
+
+    @property
+    def reach(self) -> float:
+        """Half the interval, as a share of the value."""
+        return math.sqrt(self.high / self.low) - 1 if self.low and self.high else math.inf
+
+    def holding(self, value: float) -> "Estimate":
+        """Another estimate of the same quantity, with this interval widened to hold it."""
+        if self.low is None or self.high is None:
+            return Estimate(value)
+        return Estimate(value, min(self.low, value), max(self.high, value))
 
 
 class LogRatio(NamedTuple):
@@ -55,6 +73,34 @@ def typical(values: Sequence[float]) -> Estimate:
         return Estimate(values[0])
     summary = _summarise(values)
     return _around(median(values), summary.centre, summary.reach)
+
+
+def of_series(values: Sequence[float]) -> Estimate:
+    """The median of runs that followed each other until their interval was narrow.
+
+    Such a series tends to stop when its spread happens to be small, and the best of several is
+    likelier to have been lucky. A 97.5% interval then covers 95%. It is widened further by as much
+    as each run resembles the one before it.
+    """
+    if len(values) < 2:
+        return Estimate(values[0])
+    centre, squared_error, degrees = _summarise(values)
+    reach = _t_975(degrees) * math.sqrt(squared_error * _dependence(values))
+    return _around(median(values), centre, reach)
+
+
+def drifts(values: Sequence[float]) -> bool:
+    """Whether a series' runs resemble their neighbours more than chance would have it."""
+    return _correlation(values) > NORMAL_95 / math.sqrt(len(values))
+
+
+def runs_for(values: Sequence[float], precision: float) -> int:
+    """About how long a series like this one has to be for an interval that narrow."""
+    variance = _summarise(values).squared_error * _dependence(values) * len(values)
+    fewest = max(2, int(variance * (_NORMAL_975 / math.log1p(precision)) ** 2))
+    return next(
+        n for n in count(fewest) if _t_975(n - 1) * math.sqrt(variance / n) <= math.log1p(precision)
+    )
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
@@ -89,6 +135,32 @@ def _summarise(values: Sequence[float]) -> _Summary:
     return _Summary(sum(kept) / len(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1)
 
 
+def _t_975(degrees: int) -> float:
+    if degrees <= len(_T_975):
+        return _T_975[degrees - 1]
+    return _NORMAL_975 + 3.375 / degrees + 5.5 / degrees**2  # within 0.002 from here on
+
+
+def _correlation(values: Sequence[float]) -> float:
+    """Of each run with the next, with the extremes clamped as in Yuen's method."""
+    if len(values) < _FEWEST_FOR_A_CORRELATION:
+        return 0.0
+    ordered, cut = sorted(values), len(values) // 5
+    logs = [math.log(min(max(value, ordered[cut]), ordered[-1 - cut])) for value in values]
+    middle = fmean(logs)
+    offsets = [value - middle for value in logs]
+    squares = sum(offset**2 for offset in offsets)
+    return sum(a * b for a, b in pairwise(offsets)) / squares if squares else 0.0
+
+
+def _dependence(values: Sequence[float]) -> float:
+    """How many runs of the series are worth one independent run."""
+    if not (found := _correlation(values)):
+        return 1.0
+    unbiased = found + (1 + 3 * found) / len(values)
+    correlation = min(max(unbiased, 0.0), _MOST_CORRELATION)
+    return (1 + correlation) / (1 - correlation)
+
+
 def _around(value: float, centre: float, reach: float) -> Estimate:
-    low, high = math.exp(centre - reach), math.exp(centre + reach)
-    return Estimate(value, min(low, value), max(high, value))
+    return Estimate(value, math.exp(centre - reach), math.exp(centre + reach)).holding(value)

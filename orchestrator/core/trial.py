@@ -53,6 +53,12 @@ class Trial:
         reason = self.verification.get("reason") or ""
         return bool(self.verification.get("failed")) or reason.startswith(_FAILED_IN_FORMAT_1)
 
+    @property
+    def reach(self) -> float | None:
+        """Half the 95% interval of its step time, as a share of that time."""
+        low, high = (self.metrics.get(f"step_time_{end}_s") for end in ("low", "high"))
+        return (high / low) ** 0.5 - 1 if low and high else None
+
     def by_run(self, rate: float) -> list[float]:
         """What each run alone would have made of a rate that the median run gives."""
         return [rate * self.metrics["step_time_s"] / run["step_time_s"] for run in self.runs]

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from dataclasses import replace
+from itertools import chain, cycle
 from statistics import fmean
 
 import pytest
@@ -80,7 +81,7 @@ def sweep(cluster, *overrides, folder=None):
 
 def test_repeats_take_turns_and_finalists_run_again_alone():
     cluster = Replay(lambda spec: {1: 2.0, 2: 1.0, 3: 1.05, 4: 3.0}[spec.seed])
-    results = sweep(cluster, "seed=1,2,3,4")
+    results = sweep(cluster, "seed=1,2,3,4", "measure.repeats=3")
     order = [(task.repeat, task.spec.seed) for task, _ in cluster.history]
     assert {seed for _, seed in order[:4]} == {1, 2, 3, 4}
     assert order[12:] == [(3, 2), (3, 3), (3, 1), (4, 1), (4, 3), (4, 2), (5, 2), (5, 3), (5, 1)]
@@ -95,9 +96,10 @@ def test_repeats_take_turns_and_finalists_run_again_alone():
     assert results.speedup(results.best) == pytest.approx((2, 2, 2))
 
 
-def test_the_luckiest_sample_does_not_win():
-    times = {0: iter([1.0] * 3 + [2.0] * 3), 1: iter([1.5] * 6), 2: iter([1.6] * 6)}
-    results = sweep(Replay(lambda spec: next(times[spec.seed])), "seed=0,1,2")
+@pytest.mark.parametrize("given", [[], ["measure.repeats=3"]])
+def test_the_luckiest_sample_does_not_win(given):
+    times = {0: chain([1.0] * 3, cycle([2.0])), 1: cycle([1.5]), 2: cycle([1.6])}
+    results = sweep(Replay(lambda spec: next(times[spec.seed])), "seed=0,1,2", *given)
     assert [(t.config["seed"], t.metrics["step_time_s"]) for t in results][::2] == [
         (1, 1.5),
         (0, 2),

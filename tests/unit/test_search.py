@@ -60,7 +60,7 @@ def test_a_tie_gets_more_runs_only_if_it_may_hide_a_gap(spread, seconds, runs):
         return 1 + spread * (repeat % 3 - 1)
 
     cluster = Replay(noisy)
-    results = tune(cluster, "labels.copy=a,b", seconds=seconds)
+    results = tune(cluster, "labels.copy=a,b", "measure.repeats=3", seconds=seconds)
     assert [(trial.stage, len(trial.runs)) for trial in results] == [("final", runs)] * 2
 
 

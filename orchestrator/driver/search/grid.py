@@ -1,5 +1,6 @@
 """A sweep: every point of a grid that is not already stored."""
 
+import time
 from collections.abc import Sequence
 from statistics import median
 
@@ -17,6 +18,7 @@ _COHORT = 8
 
 
 def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
+    started = time.monotonic()
     by_id = {point.spec.id: point for point in map(campaign.settle, points)}
     to_run = {id_: point for id_, point in by_id.items() if not campaign.resume(point.spec)}
     campaign.observer.begin(list(by_id.values()), len(by_id) - len(to_run))
@@ -35,7 +37,7 @@ def run_sweep(points: Sequence[Point], campaign: Campaign) -> None:
         campaign.record(point.spec, trial)
 
     campaign.run(map(script, to_run.values()), _COHORT)
-    remeasure_leaders(campaign)
+    remeasure_leaders(campaign, started=started)
 
 
 def _with_payback(trial: Trial, twin: Spec, repeats: int) -> Script[Trial]:

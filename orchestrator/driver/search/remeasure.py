@@ -1,56 +1,90 @@
 """The best of many noisy measurements is partly the luckiest, so it is measured again."""
 
 import math
+import time
 from collections.abc import Sequence
 
 from orchestrator.core import units
 from orchestrator.core.results import Ranked
 from orchestrator.core.script import has_a_real_run
+from orchestrator.core.spec import USUAL_PRECISION
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
+from orchestrator.driver.search.rounds import Goal, Rounds, leaders
+from orchestrator.driver.trial import timing
 from orchestrator.driver.trial.lifecycle import eager_twin, measure_again
 
-_MOST_FINALISTS = 4
-_MOST_ROUNDS = 3
-# A trial this close to the best is a finalist, however steady its runs were.
-_CLOSE = 0.1
+_MOST_FINALS = 3
 # A tie-break aims to rule out a rival that is this much better, in at most so many times the runs.
 _RESOLUTION, _LONGEST_TIE_BREAK = 0.03, 5
 
 
 def remeasure_leaders(
-    campaign: Campaign, also: Sequence[Trial] = (), *, break_ties: bool = False
+    campaign: Campaign,
+    also: Sequence[Trial] = (),
+    *,
+    break_ties: bool = False,
+    started: float | None = None,
+    deadline: float | None = None,
 ) -> None:
-    for _ in range(_MOST_ROUNDS):
+    """The times are of `time.monotonic`. No run is begun that is expected to pass `deadline`."""
+    if not campaign.study.goals[0].follows_step_time:
+        return
+    ranked = campaign.ranked()
+    if not all(campaign.specs[trial.id].measure.is_adaptive for trial in ranked.contenders):
+        _repeat(campaign, also, break_ties, math.inf if deadline is None else deadline)
+    elif _is_open(campaign, ranked):
+        goal = Goal.of(campaign, time.monotonic() if started is None else started, deadline)
+        campaign.observer.say(f"Measuring the leaders again, alone, to ±{100 * goal.precision:g}%")
+        campaign.observer.ends_by(goal.ends)
+        (rows,) = campaign.run([Rounds(campaign, goal, also).run()])
+        campaign.trials |= rows
+        _record_again(campaign, rows)
+
+
+def _is_open(campaign: Campaign, ranked: Ranked) -> bool:
+    """A command that has finished runs nothing when it is given again."""
+    if (best := ranked.best) is None or has_a_real_run(spec := campaign.specs[best.id]):
+        return False
+    asked, before = spec.measure, best.config["measure"]
+    is_new = any(getattr(asked, key) != before.get(key) for key in ("precision", "budget_seconds"))
+    is_wide = best.reach is None or best.reach > (asked.precision or USUAL_PRECISION)
+    if asked.asks_for_precision and (best.stage == "full" or (is_new and is_wide)):
+        return True
+    if len(ranked.contenders) < 2:
+        return False
+    close = [*leaders(ranked), *filter(None, [ranked.baseline])]
+    return best.stage == "full" or any(t is not campaign.stored.get(t.id) for t in close)
+
+
+def _repeat(campaign: Campaign, also: Sequence[Trial], break_ties: bool, deadline: float) -> None:
+    """Each finalist gets `measure.repeats` new runs."""
+    for _ in range(_MOST_FINALS):
         ranked = campaign.ranked()
-        if len(ranked.contenders) < 2 or not campaign.study.goals[0].follows_step_time:
+        if len(ranked.contenders) < 2:
             return
         due = {
             trial.id: trial
-            for trial in [*_leaders(ranked), ranked.baseline, *also]
+            for trial in [*leaders(ranked), ranked.baseline, *also]
             if trial and campaign.trials[trial.id].stage == "full" and len(trial.runs) > 1
         }
         # A script's real run has left checkpoints, from which another run might resume.
         due = {id_: t for id_, t in due.items() if not has_a_real_run(campaign.specs[id_])}
         if not due:
             return
-        campaign.observer.say(f"Measuring {units.several(len(due), 'finalist')} again, alone")
         finalists = [(campaign.specs[id_], trial) for id_, trial in due.items()]
         factors = _tie_break(ranked) if break_ties else {}
         runs = {t.id: spec.measure.repeats * factors.get(t.id, 1) for spec, t in finalists}
+        seconds = sum(runs[t.id] * timing.seconds_of_a_run(spec, t) for spec, t in finalists)
+        if time.monotonic() + seconds > deadline:
+            campaign.observer.say("There is no time left to measure the finalists again")
+            return
+        campaign.observer.say(f"Measuring {units.several(len(due), 'finalist')} again, alone")
+        campaign.observer.ends_by(time.monotonic() + seconds)
         (again,) = campaign.run([measure_again(finalists, runs)])
         campaign.trials |= {trial.id: trial for trial in again}
         _record_again(campaign, due)
         also = ()
-
-
-def _leaders(ranked: Ranked) -> list[Trial]:
-    best, *others = ranked.contenders[:_MOST_FINALISTS]
-    top, tied = ranked.study.scores(best.metrics)[0], {trial.id for trial in ranked.ties}
-    close = top - _CLOSE * abs(top)
-    return [best] + [
-        t for t in others if t.id in tied or ranked.study.scores(t.metrics)[0] >= close
-    ]
 
 
 def _tie_break(ranked: Ranked) -> dict[str, int]:

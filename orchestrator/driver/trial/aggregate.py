@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from orchestrator.core.metrics import METRICS
 from orchestrator.core.reports import Analysis, MeasureReport, TimedReport
+from orchestrator.core.results import NOT_SURE
 from orchestrator.core.spec import Point, Spec
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.core.trial import Trial
@@ -27,6 +28,8 @@ class Evidence:
     failure: Failure | None = None
     # It was ended after one run.
     cut: bool = False
+    # The round of each timed run, if it was measured in rounds.
+    rounds: list[str] = field(default_factory=list)
 
 
 def aggregate(point: Point, evidence: Evidence) -> Trial:
@@ -57,8 +60,12 @@ def aggregate(point: Point, evidence: Evidence) -> Trial:
 def remeasured(trial: Trial, spec: Spec, evidence: Evidence) -> Trial:
     """The runs that chose a finalist do not count for it."""
     if evidence.failure is None:
-        trial = replace(trial, earlier_runs=trial.runs, stage="final")
-    return _with_runs(trial, spec, evidence)
+        trial = replace(trial, earlier_runs=[*trial.earlier_runs, *trial.runs], stage="final")
+    return _with_runs(without_doubt(trial), spec, evidence)
+
+
+def without_doubt(trial: Trial) -> Trial:
+    return replace(trial, notes=[note for note in trial.notes if not note.startswith(NOT_SURE)])
 
 
 def with_payback(trial: Trial, eager_step_time: float) -> Trial:
@@ -102,7 +109,10 @@ def _with_runs(trial: Trial, spec: Spec, evidence: Evidence) -> Trial:
             trial, status=failure.status, error=failure.message, metrics=metrics, runs=[]
         )
     runs = [timing.run_of(spec, outcome) for outcome in timed]
-    trial = _with_metrics(replace(trial, runs=runs), timing.speeds(spec, timed, trial.metrics))
+    for run, name in zip(runs, evidence.rounds, strict=False):
+        run["round"] = name
+    speeds = timing.speeds(spec, runs, timed, trial.metrics)
+    trial = _with_metrics(replace(trial, runs=runs), speeds)
     return noted(trial, *timing.warnings(runs, timed, trial.metrics))
 
 

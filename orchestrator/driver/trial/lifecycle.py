@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 from orchestrator.core import units
 from orchestrator.core.options import EAGER
@@ -25,12 +26,19 @@ class _Stopped(Exception):
 
 
 def run_trial(
-    point: Point, *, shared: bool = False, enough: Callable[[Trial], bool] = lambda trial: False
+    point: Point,
+    *,
+    shared: bool = False,
+    enough: Callable[[Trial], bool] = lambda trial: False,
+    go_on: Callable[[], bool] = lambda: True,
 ) -> Script[Trial]:
-    """`shared` runs are wanted by other trials too. `enough` may end it after one run."""
+    """`shared` runs are wanted by other trials too.
+
+    `enough` may end it after one run, unverified. `go_on` is asked before each later run.
+    """
     evidence = Evidence()
     try:
-        yield from _gather(point, evidence, shared, enough)
+        yield from _gather(point, evidence, shared, enough, go_on)
     except _Stopped as stop:
         evidence.failure = stop.failure
     return aggregate(point, evidence)
@@ -43,11 +51,16 @@ def measure_again(finalists: list[tuple[Spec, Trial]], runs: dict[str, int]) -> 
         for spec, trial in finalists[:: -1 if round_ % 2 else 1]:
             evidence = fresh[trial.id]
             if evidence.failure is None and round_ < runs[trial.id]:
-                try:
-                    yield from _time(spec, spec.measure.repeats + round_, evidence)
-                except _Stopped as stop:
-                    evidence.failure = stop.failure
+                yield from run_again(spec, spec.measure.repeats + round_, evidence)
     return [remeasured(trial, spec, fresh[trial.id]) for spec, trial in finalists]
+
+
+def run_again(spec: Spec, repeat: int, evidence: Evidence) -> Script[None]:
+    """Adds a timed run to `evidence`, or its failure."""
+    try:
+        yield from _time(spec, repeat, evidence)
+    except _Stopped as stop:
+        evidence.failure = stop.failure
 
 
 def eager_twin(spec: Spec) -> Spec | None:
@@ -56,7 +69,11 @@ def eager_twin(spec: Spec) -> Spec | None:
 
 
 def _gather(
-    point: Point, evidence: Evidence, shared: bool, enough: Callable[[Trial], bool]
+    point: Point,
+    evidence: Evidence,
+    shared: bool,
+    enough: Callable[[Trial], bool],
+    go_on: Callable[[], bool],
 ) -> Script[None]:
     spec = point.spec
     if reason := spec.illegal():
@@ -74,7 +91,7 @@ def _gather(
         evidence.verdict = verdict = yield from _verify(spec, evidence, so_far.losses)
         if verdict.verified is False:
             raise _Stopped(Failure("mismatch", str(verdict.reason)))
-    for repeat in range(1, spec.measure.repeats):
+    for repeat in takewhile(lambda _: go_on(), range(1, spec.measure.repeats)):
         yield from _time(spec, repeat, evidence, shared=shared)
 
 

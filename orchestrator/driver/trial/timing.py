@@ -8,10 +8,13 @@ from orchestrator.core.metrics import METRICS
 from orchestrator.core.reports import MeasureReport, Pace, TimedReport
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Outcome
+from orchestrator.core.trial import Trial
 
 _NOISY_SPREAD = 1.1
 _WARMING_FACTOR = 1.1
 _FEWEST_STEPS_FOR_A_TREND = 9
+# Of a run that was lengthened, which may have thousands.
+_STEPS_STORED = 100
 _WARNINGS = {
     "shared": "timed on shared cores: more CPUs were in use than the machine has",
     "noisy": "noisy: its runs differ by over 10%; raise measure.steps or measure.repeats",
@@ -27,10 +30,11 @@ Run = dict[str, Any]
 
 def run_of(spec: Spec, outcome: Outcome) -> Run:
     """As a row stores it."""
-    timed: list[TimedReport] = [report for report in outcome.by_rank if report["step_times_s"]]
+    ranks, kept = _by_rank(outcome), max(spec.measure.steps, _STEPS_STORED)
     run: Run = {
-        "step_time_s": max(fmean(report["step_times_s"]) for report in timed),
-        "rank_step_times_s": [report["step_times_s"] for report in timed],
+        "step_time_s": max(map(fmean, ranks)),
+        "steps": len(ranks[0]),
+        "rank_step_times_s": [[round(seconds, 9) for seconds in rank[:kept]] for rank in ranks],
     }
     if not spec.sees_the_model:
         return run
@@ -43,11 +47,13 @@ def run_of(spec: Spec, outcome: Outcome) -> Run:
     return run
 
 
-def speeds(spec: Spec, outcomes: list[Outcome], known: dict[str, Any]) -> dict[str, Any]:
+def speeds(
+    spec: Spec, runs: list[Run], outcomes: list[Outcome], known: dict[str, Any]
+) -> dict[str, Any]:
     """The timed metrics. `known` are the trial's others."""
-    runs = [run_of(spec, outcome) for outcome in outcomes]
-    steps = [seconds for run in runs for seconds in _steps_of(run)]
-    step_time = stats.typical([run["step_time_s"] for run in runs])
+    steps = sorted(seconds for outcome in outcomes for seconds in _steps_of(outcome))
+    estimate = stats.of_series if "round" in runs[0] else stats.typical
+    step_time = estimate([run["step_time_s"] for run in runs])
     metrics = {
         "step_time_s": step_time.value,
         "step_time_low_s": step_time.low,
@@ -68,6 +74,14 @@ def speeds(spec: Spec, outcomes: list[Outcome], known: dict[str, Any]) -> dict[s
     return metrics
 
 
+def seconds_of_a_run(spec: Spec, trial: Trial) -> float:
+    """About how long one more would take, going by its last."""
+    run = trial.runs[-1]
+    steps = spec.measure.warmup + run.get("steps", spec.measure.steps)
+    ready = run.get("setup_time_s", 0.0) + run.get("capture_time_s", 0.0)
+    return ready + steps * run["step_time_s"]
+
+
 def untimed(metrics: dict[str, Any]) -> dict[str, Any]:
     """What is not in `METRICS` is a phase of inference that the workload named, and timed."""
     return {k: value for k, value in metrics.items() if k in METRICS and not METRICS[k].is_timed}
@@ -75,10 +89,12 @@ def untimed(metrics: dict[str, Any]) -> dict[str, Any]:
 
 def warnings(runs: list[Run], outcomes: list[Outcome], metrics: dict[str, Any]) -> list[str]:
     times = sorted(run["step_time_s"] for run in runs)
+    differ = times[-1 - len(times) // 5] > _NOISY_SPREAD * times[len(times) // 5]
     holds = {
         "shared": any(outcome.shared_cores for outcome in outcomes),
-        "noisy": times[-1 - len(times) // 5] > _NOISY_SPREAD * times[len(times) // 5],
-        "warming": sum(_is_warming(_steps_of(run)) for run in runs) > len(runs) / 2,
+        # Rounds have made up for the noise already.
+        "noisy": differ and "round" not in runs[0],
+        "warming": sum(_is_warming(_steps_of(one)) for one in outcomes) > len(runs) / 2,
         "mfu": (metrics.get("mfu") or 0) > 1,
     }
     return [text for name, text in _WARNINGS.items() if holds[name]]
@@ -88,9 +104,14 @@ def without_warnings(notes: list[str]) -> list[str]:
     return [note for note in notes if note not in _WARNINGS.values()]
 
 
-def _steps_of(run: Run) -> list[float]:
+def _by_rank(outcome: Outcome) -> list[list[float]]:
+    reports: list[TimedReport] = outcome.by_rank
+    return [report["step_times_s"] for report in reports if report["step_times_s"]]
+
+
+def _steps_of(outcome: Outcome) -> list[float]:
     """Each as long as its slowest rank took."""
-    return [max(ranks) for ranks in zip(*run["rank_step_times_s"], strict=False)]
+    return [max(ranks) for ranks in zip(*_by_rank(outcome), strict=False)]
 
 
 def _slowest(paces: list[Pace]) -> Pace:
