@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
+from orchestrator.cli.signals import Stopped, stopping_on_signals
 from orchestrator.core.errors import ConfigError, HeadLost, OrchestratorError, suggest
 from orchestrator.core.units import printable
 from orchestrator.host.redaction import redact
@@ -22,6 +23,7 @@ _COMMANDS = {
     "submit": "jobs",
     "job": "jobs",
 }
+_SIGPIPE = 13  # Windows has no such name
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,22 +31,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may take only ASCII
     try:
-        if arguments and arguments[0] in _COMMANDS:
-            command = resolve_name(f"{__name__}.{_COMMANDS[arguments[0]]}:{arguments[0]}")
-            return command(arguments[1:])
-        if arguments and arguments[0].isalpha():
-            raise ConfigError(
-                f"'{arguments[0]}' is neither KEY=VALUE nor a command; "
-                f"{suggest(arguments[0], _COMMANDS)}"
-            )
-        return resolve_name(f"{__name__}.local:sweep")(arguments)
+        with stopping_on_signals():
+            return _run(arguments)
     except OrchestratorError as error:
         print(f"error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)
         if isinstance(error, HeadLost):
             os._exit(1)  # Ray's threads would crash an orderly exit
         return 2 if isinstance(error, ConfigError) else 1
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt as stop:
+        print("Stopped.", file=sys.stderr, flush=True)
+        return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:
-        return 128 + signal.SIGPIPE
+        return 128 + _SIGPIPE
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments and arguments[0] in _COMMANDS:
+        command = resolve_name(f"{__name__}.{_COMMANDS[arguments[0]]}:{arguments[0]}")
+        return command(arguments[1:])
+    if arguments and arguments[0].isalpha():
+        raise ConfigError(
+            f"'{arguments[0]}' is neither KEY=VALUE nor a command; "
+            f"{suggest(arguments[0], _COMMANDS)}"
+        )
+    return resolve_name(f"{__name__}.local:sweep")(arguments)
