@@ -1,4 +1,5 @@
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,7 +18,13 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     chosen = os.environ.setdefault("ORCHESTRATOR_CACHE", cache)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{chosen}/inductor"
-    os.environ.pop("RAY_ADDRESS", None)
+    # Nothing of a Ray that has run on this machine: its address, its token or its mode.
+    for name in [name for name in os.environ if name.startswith(("RAY_AUTH_", "RAY_ADDRESS"))]:
+        del os.environ[name]
+    ray = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # short, for its sockets
+    config.add_cleanup(lambda: shutil.rmtree(ray, ignore_errors=True))
+    Path(ray, "token").write_text(secrets.token_hex(16))
+    os.environ.update(RAY_TMPDIR=ray, RAY_AUTH_TOKEN_PATH=f"{ray}/token")
 
 
 def pytest_runtest_setup(item):
