@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from orchestrator.core.errors import ClusterError
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Launch, Task
 from orchestrator.host.fingerprints import is_users
@@ -20,6 +21,7 @@ class Share:
     ranks: range
     gpus: list[str]
     master: tuple[str, int]
+    nodes: int = 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Workspace:
 
     @classmethod
     def here(cls, specs: Sequence[Spec], env: dict[str, str]) -> "Workspace":
+        if sys.platform != "linux":
+            raise ClusterError("trials run only on Linux; from here, use `orchestrator submit`")
         preload = []
         if any(spec.compiles for spec in specs):
             preload.append("orchestrator.runtime.backend.inductor:preload")
@@ -60,11 +64,20 @@ class Workspace:
             "LOCAL_RANK": rank - share.ranks.start,
             "LOCAL_WORLD_SIZE": len(share.ranks),
             "GROUP_RANK": share.node_rank,
+            "GROUP_WORLD_SIZE": share.nodes,
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": spec.world_size,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
             "MASTER_ADDR": share.master[0],
             "MASTER_PORT": share.master[1],
             "CUDA_VISIBLE_DEVICES": ",".join(share.gpus),
             "OMP_NUM_THREADS": spec.cpus_per_rank,
             "MKL_NUM_THREADS": spec.cpus_per_rank,
         }
+        # Libraries take it as the sign of torchrun. A script gets it once it proves to want that.
+        if spec.kind != "script":
+            variables["TORCHELASTIC_RUN_ID"] = spec.id
         env = env | spec.env | {name: str(value) for name, value in variables.items()}
         return Launch(share.task, self.folder, self.import_paths, env, cores)
