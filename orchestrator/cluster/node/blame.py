@@ -35,7 +35,10 @@ def oom_kills() -> int:
 def death(rank: int, code: int | None, stack: str, log: str, *, oom_killed: bool) -> Failure:
     """For a rank that ended without a report."""
     if code == -signal.SIGKILL and oom_killed:
-        return Failure("oom", f"rank {rank} was killed by the kernel: out of memory", rank)
+        # The kernel takes ranks first, whoever used up the memory.
+        return Failure(
+            "oom", f"rank {rank} was killed by the kernel: out of memory", rank, retry=True
+        )
     if code is None:
         how = "was killed along with its supervisor"
     elif code < 0:
@@ -44,7 +47,8 @@ def death(rank: int, code: int | None, stack: str, log: str, *, oom_killed: bool
         how = f"exited with status {code}"
     lines = [f"rank {rank} {how}", *_frames_to_show(stack)]
     lines += [f"  output: {line}" for line in log.strip().splitlines()[-3:]]
-    return Failure("lost", "\n".join(lines), rank)
+    # A node that is being shut down sends SIGTERM to all, and the agent may be the last to go.
+    return Failure("lost", "\n".join(lines), rank, retry=code in (None, -signal.SIGTERM))
 
 
 def hang(stacks: dict[int, str], seconds: float) -> Failure:
