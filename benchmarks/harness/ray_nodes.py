@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from .processes import wait_for
+from .processes import is_alive, wait_for
 
 BIN = Path(sys.executable).parent
 # `ray start` adds no worker while Ray keeps to 127.0.0.1. Opting in through the environment would
@@ -42,23 +42,25 @@ def kill_tree(process):
 class Nodes:
     """A head with no CPUs of its own unless asked. `prefix` runs a node in another namespace."""
 
-    def __init__(self, *head_options, host="127.0.0.1", dashboard=False, prefix=()):
+    def __init__(self, *head_options, host="127.0.0.1", dashboard=False, prefix=(), env=None):
         self.home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         # With this file Ray does not ask the cloud metadata services where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         port, web = free_port(), free_port()
         self.address, self.url, self.prefix = f"{host}:{port}", f"http://{host}:{web}", prefix
         self.env = {
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if host == "127.0.0.1" else "1",
             "RAY_enable_worker_prestart": "0",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        }
+            "RAY_TMPDIR": str(self.home),
+        } | (env or {})
         self.processes = []
         options = ["--head", f"--port={port}", f"--temp-dir={self.home}/t", "--num-cpus=0"]
         options += [f"--include-dashboard={dashboard}", f"--dashboard-port={web}"]
-        self.head = self._start([*options, *head_options], host, prefix, {})
+        self.head = self._start_head([*options, *head_options], host)
 
     def add(self, *options, host="127.0.0.1", prefix=(), env=None):
         return self._start([f"--address={self.address}", *options], host, prefix, env or {})
@@ -83,6 +85,9 @@ class Nodes:
             kill_tree(process)
         shutil.rmtree(self.home, ignore_errors=True)
 
+    def _start_head(self, options, host):
+        return self._start(options, host, self.prefix, {})
+
     def _start(self, options, host, prefix, env):
         log = self.home / f"node{len(self.processes)}.log"
         common = ["--block", f"--node-ip-address={host}", "--object-store-memory=300000000"]
@@ -106,3 +111,68 @@ class Nodes:
         wait_for(lambda: process.poll() is not None or "runtime started" in log.read_text())
         assert process.poll() is None, log.read_text()
         return process
+
+
+class Autoscaling(Nodes):
+    """A head with Ray's own autoscaler, whose provider starts its nodes on this machine.
+
+    `kinds` has each type of worker: its `resources` and its `max_workers`.
+    """
+
+    def __init__(self, kinds, *head_options, version=2, idle_seconds=300):
+        self._kinds, self._version, self._idle_seconds = kinds, version, idle_seconds
+        super().__init__(*head_options)
+
+    def workers(self):
+        """The raylets that the autoscaler has started, and that are alive."""
+        found = []
+        for process in psutil.Process(self.head.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                is_raylet = process.name() == "raylet" and is_alive(process)
+                if is_raylet and process.ppid() != self.head.pid:
+                    found.append(process)
+        return found
+
+    def _start_head(self, options, host):
+        from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID as head
+
+        kinds = {"ray.head.default": {"resources": {}, "max_workers": 0}}
+        for name, kind in self._kinds.items():
+            kinds[name] = kind | {"resources": kind["resources"] | {"object_store_memory": 10**8}}
+        config = {
+            "cluster_name": "test",
+            "max_workers": sum(kind["max_workers"] for kind in kinds.values()),
+            "provider": {
+                "type": "fake_multinode",
+                "gcs_address": self.address,
+                "head_node_id": head,
+                "launch_multiple": self._version == 2,
+                "use_node_id_as_ip": True,
+                "disable_node_updaters": True,
+                "disable_launch_config_check": True,
+            },
+            "available_node_types": {
+                name: {"node_config": {}, "min_workers": 0} | kind for name, kind in kinds.items()
+            },
+            "head_node_type": "ray.head.default",
+            "idle_timeout_minutes": self._idle_seconds / 60,
+            "upscaling_speed": 1.0,
+            "auth": {},
+            "docker": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
+        }
+        for step in ("initialization", "setup", "head_setup", "worker_setup"):
+            config[f"{step}_commands"] = []
+        config |= {"head_start_ray_commands": [], "worker_start_ray_commands": []}
+        (self.home / "autoscaler.yaml").write_text(json.dumps(config))
+        env = {
+            "RAY_FAKE_CLUSTER": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_enable_autoscaler_v2": str(int(self._version == 2)),
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
+        }
+        if self._version == 2:
+            env["RAY_CLOUD_INSTANCE_ID"] = head
+        options = [*options, f"--autoscaling-config={self.home}/autoscaler.yaml"]
+        return self._start(options, host, self.prefix, env)

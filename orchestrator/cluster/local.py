@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 8
 
 
 class LocalPlanner:
-    oversubscribed = False
+    grows = oversubscribed = False
 
     def __init__(self, workspace: Workspace) -> None:
         self.machines = [machine.describe()]

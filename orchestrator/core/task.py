@@ -136,6 +136,8 @@ class Cluster(Protocol):
     machines: list[dict[str, Any]]
     # The CPUs and GPUs of each node that was there at the start.
     shapes: list[tuple[float, float]]
+    # An autoscaler may add nodes, so `shapes` is no limit.
+    grows: bool
     # More CPUs are handed out than there are cores.
     oversubscribed: bool
 

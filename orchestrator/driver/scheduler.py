@@ -11,6 +11,7 @@ from orchestrator.core.task import Cluster, Failure, Finished, Outcome, Placed, 
 T = TypeVar("T")
 MOST_RETRIES = 2
 _MOST_KEPT = 128
+MOST_WAITING = 8
 # A script's cohort, the round of repeats that it has reached, and its place among the scripts.
 _Turn = tuple[int, int, int]
 
@@ -27,7 +28,8 @@ Script = Generator[Request, Outcome, T]
 
 
 class Scheduler(Generic[T]):
-    """One task at a time waits for resources, so nothing can overtake it.
+    """One task at a time waits for resources, so nothing can overtake it. Where an autoscaler may
+    add nodes, the next few wait with it so that their nodes start together, and only they can.
 
     The scripts of a cohort take turns, repeat by repeat, so that a machine's drift reaches them
     all alike. Cohorts go in order, so that trials keep finishing throughout a long sweep.
@@ -46,13 +48,16 @@ class Scheduler(Generic[T]):
         self._kept: dict[str, Outcome] = {}
         self._started: dict[str, Task] = {}
         self._retries: dict[str, list[Failure]] = {}
-        self._placing: str | None = None
+        # The tasks that wait for resources, by their number among those started.
+        self._placing: dict[str, int] = {}
+        self._growing: set[str] = set()
+        self._starts = 0
 
     def run(self, scripts: Iterable[Script[T]]) -> Iterator[T]:
         """Yields each script's result as it ends. Scripts are drawn only as room comes free."""
         unstarted, drawn = iter(scripts), 0
         while True:
-            while self._placing is None:
+            while self._may_start():
                 turn = (drawn // self._cohort, 0, drawn)
                 is_next = not self._ready or turn < self._ready[0][0]
                 if is_next and (script := next(unstarted, None)):
@@ -65,8 +70,11 @@ class Scheduler(Generic[T]):
             event = self._cluster.next_event()
             self._observe(event)
             name = event.task.name
-            if not isinstance(event, Waiting) and name == self._placing:
-                self._placing = None
+            if not isinstance(event, Waiting):
+                self._placing.pop(name, None)
+                self._growing.discard(name)
+            elif event.may_grow:
+                self._growing.add(name)
             if isinstance(event, Finished):
                 del self._started[name]
                 if self._retry(event):
@@ -75,6 +83,10 @@ class Scheduler(Generic[T]):
                     self._keep(name, event.outcome)
                 for turn, script in self._waiters.pop(name):
                     yield from self._advance(turn, script, event.outcome)
+
+    def _may_start(self) -> bool:
+        oldest = min(self._placing.values(), default=self._starts)
+        return self._placing.keys() <= self._growing and self._starts < oldest + MOST_WAITING
 
     def _keep(self, name: str, outcome: Outcome) -> Outcome:
         """The most recently used stay, so that memory does not grow with the sweep."""
@@ -87,7 +99,9 @@ class Scheduler(Generic[T]):
     def _retry(self, event: Finished) -> bool:
         name, failure = event.task.name, event.outcome.failure
         losses = self._retries.get(name, [])
-        if failure and failure.retry and len(losses) < MOST_RETRIES:
+        # A retry runs alone, so if it runs out of memory that is its own doing.
+        most = 1 if failure and failure.status == "oom" else MOST_RETRIES
+        if failure and failure.retry and len(losses) < most:
             self._retries[name] = [*losses, failure]
             heapq.heappush(self._ready, (self._waiters[name][0][0], event.task))
             return True
@@ -102,7 +116,8 @@ class Scheduler(Generic[T]):
         if self._started and any(map(self._needs_quiet, [task, *self._started.values()])):
             return False
         heapq.heappop(self._ready)
-        self._started[task.name], self._placing = task, task.name
+        self._started[task.name], self._placing[task.name] = task, self._starts
+        self._starts += 1
         self._cluster.start(task)
         return True
 

@@ -206,31 +206,6 @@ def test_bad_submissions_get_one_line(nodes, folder):
 
 
 @pytest.mark.slow
-def test_a_trial_waits_for_the_autoscaler_for_a_bounded_time(nodes, folder):
-    def report(groups):
-        """As an autoscaler does."""
-        messages = "__import__('ray.core.generated.autoscaler_pb2', fromlist='x')"
-        config = f"{messages}.ClusterConfig(node_group_configs={groups}).SerializeToString()"
-        nodes.ask(f"ray._private.worker.global_worker.gcs_client.report_cluster_config({config})")
-
-    report([{"name": "large", "resources": {"CPU": 5}, "max_count": 2}])
-    try:
-        driver = joined(nodes, *SPREAD, "cpus_per_rank=5")
-        lines = iter(driver.process.stderr.readline, "")
-        assert any("waiting for the autoscaler" in line for line in lines)
-        added = nodes.add("--num-cpus=5", "--num-gpus=0")
-        driver.finish()
-        joined(nodes, *SPREAD, "cpus_per_rank=5", "world_size=2,3", "ray.patience=1").finish()
-        kill_tree(added)
-    finally:
-        report([])
-    one, two, three = sorted(orchestrator.load("out"), key=lambda trial: trial.config["world_size"])
-    assert one.status == "ok"
-    assert "gave up after ray.patience=1 s of waiting for the autoscaler" in two.error
-    assert "needs 15 CPUs" in three.error
-
-
-@pytest.mark.slow
 def test_a_lost_node_is_survived_and_a_lost_head_is_named(signals):
     with Nodes() as nodes:
         workers = [nodes.add("--num-cpus=1", "--num-gpus=0") for _ in range(2)]

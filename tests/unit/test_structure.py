@@ -15,7 +15,7 @@ PRIVATE_FILES = {
     "workloads/hf.py",
     "runtime/backend/torch_private.py",
     "runtime/backend/inductor.py",
-    "cluster/ray/connection.py",
+    "cluster/ray/ray_private.py",
     "jobs/client.py",
     "config/composer.py",
 }

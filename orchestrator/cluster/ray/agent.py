@@ -41,7 +41,7 @@ class Agent:
 
     def describe(self) -> tuple[dict[str, Any], bool]:
         """The machine, and whether it has the working folder yet."""
-        return self._machine, self._has_folder
+        return self._machine | {"allowed_cores": sorted(os.sched_getaffinity(0))}, self._has_folder
 
     def use_folder_if_same(self, identity: Any) -> bool:
         self._has_folder |= shipping.identity(Path(self._workspace.folder)) == identity

@@ -1,95 +1,44 @@
-"""The driver's `Cluster`, on Ray."""
+"""Opens the cluster that a sweep runs on."""
 
-import queue
-import threading
-import time
-from collections.abc import Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.cluster.node.workspace import Workspace
-from orchestrator.cluster.ray.connection import answers, connected, head_address
+from orchestrator.cluster.ray import autoscaler
+from orchestrator.cluster.ray.connection import connected
+from orchestrator.cluster.ray.dispatcher import RayCluster
 from orchestrator.cluster.ray.fleet import Fleet
-from orchestrator.cluster.ray.gang import Gang
-from orchestrator.core.errors import ClusterError, HeadLost
+from orchestrator.cluster.ray.scouting import scout
 from orchestrator.core.spec import Spec
-from orchestrator.core.task import Finished, Placed, Task, Waiting
-
-_STOP_SECONDS = 30.0
-_QUIET_SECONDS = 3.0
-_HEAD_ATTEMPTS = 3
+from orchestrator.core.task import Cluster
 
 
-class RayCluster:
-    def __init__(self, fleet: Fleet, patience: float) -> None:
-        self._fleet, self._patience = fleet, patience
-        self._head, self.head_is_lost = head_address(), False
-        self._events: queue.Queue[Placed | Waiting | Finished | Exception] = queue.Queue()
-        self._cancelled = threading.Event()
-        self._threads: list[threading.Thread] = []
-        self.machines = fleet.machines()
-        self.shapes = [(node.cpus, node.gpus) for node in fleet.nodes() + fleet.growth()]
-        self.oversubscribed = any(
-            sum(other["cpus"] for other in self.machines if other["host"] == machine["host"])
-            > machine["cores"]
-            for machine in self.machines
-        )
-
-    def start(self, task: Task) -> None:
-        thread = threading.Thread(target=self._run, args=(task,), name=task.name, daemon=True)
-        self._threads = [*(old for old in self._threads if old.is_alive()), thread]
-        thread.start()
-
-    def next_event(self) -> Placed | Waiting | Finished:
-        event = None
-        while event is None:
-            try:
-                event = self._events.get(timeout=_QUIET_SECONDS)
-            except queue.Empty:
-                self._check_head()
-            self._fleet.retire_idle()
-        if isinstance(event, Exception) or (isinstance(event, Finished) and event.outcome.failure):
-            self._check_head()  # such a failure is not the trial's
-        if isinstance(event, Exception):
-            raise ClusterError(f"Ray failed: {type(event).__name__}: {event}") from event
-        return event
-
-    def stop(self) -> None:
-        self._cancelled.set()
-        if not self.head_is_lost:
-            for thread in self._threads:
-                thread.join(_STOP_SECONDS)
-            self._fleet.close()
-
-    def _check_head(self) -> None:
-        """Left alone, Ray would block for a minute and then end this process without a word."""
-        for _ in range(_HEAD_ATTEMPTS):
-            if answers(self._head):
-                return
-            time.sleep(1)
-        self.head_is_lost = True
-        raise HeadLost(
-            f"the Ray head at {self._head} stopped answering. Finished trials are stored, and "
-            "the same command resumes"
-        )
-
-    def _run(self, task: Task) -> None:
-        try:
-            outcome = Gang(
-                task, self._fleet, self._patience, self._events.put, self._cancelled
-            ).run()
-            self._events.put(Finished(task, outcome))
-        except Exception as error:
-            self._events.put(error)
+def _on_standard_error(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def open_cluster(
-    address: str | None, num_cpus: int | None, patience: float, specs: Sequence[Spec], log: Path
-) -> Iterator[RayCluster]:
-    with connected(address, num_cpus, log) as private:
-        fleet = Fleet(Workspace.here(specs, {"NCCL_SOCKET_IFNAME": "lo"} if private else {}))
+    address: str | None,
+    num_cpus: int | None,
+    patience: float,
+    specs: Sequence[Spec],
+    log: Path,
+    say: Callable[[str], None] = _on_standard_error,
+) -> Iterator[Cluster]:
+    for_jobs = os.environ.get("RAY_ADDRESS", "")
+    if for_jobs.startswith(("http://", "https://")) and address in (None, for_jobs):
+        say("RAY_ADDRESS is a URL, which is for `orchestrator submit`. This runs on this machine.")
+        address = None
+    with connected(address, num_cpus, log, say) as private:
+        workspace = Workspace.here(specs, {"NCCL_SOCKET_IFNAME": "lo"} if private else {})
+        fleet = Fleet(workspace, grows=autoscaler.is_there())
         try:
+            if not private:
+                scout(specs, fleet, patience, say)
             cluster = RayCluster(fleet, patience)
         except BaseException:
             fleet.close()

@@ -1,31 +1,29 @@
-"""Starting a private Ray, or joining one. Every private Ray call is in this file."""
+"""Starting a private Ray, or joining one."""
 
 import atexit
 import contextlib
 import logging
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
 import ray
-from ray._private import ray_constants, state, utils, worker
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from orchestrator.cluster.ray import janitor
+from orchestrator.cluster.ray import janitor, ray_private
 from orchestrator.core.errors import ClusterError
 from orchestrator.host.fingerprints import PACKAGE
-from orchestrator.host.patching import replaced, updated
+from orchestrator.host.patching import updated
 
+# What begins the name of each of our threads that calls Ray.
+THREADS = "orchestrator-ray"
 _PRIVATE_ENV = {
     # Makes Ray's processes use 127.0.0.1, as on a laptop, and not look for an outward address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -41,27 +39,28 @@ _PRIVATE_ENV = {
     "RAY_raylet_report_resources_period_milliseconds": "25",
 }
 _SMALLEST_OBJECT_STORE = 200 * 2**20
-_LONGEST_SOCKET_FOLDER = 24
-_MOST_NODES = 4096
+_LONGEST_SOCKET_FOLDER = 22
 
 
 @contextlib.contextmanager
-def connected(address: str | None, num_cpus: int | None, log: Path) -> Iterator[bool]:
+def connected(
+    address: str | None, num_cpus: int | None, log: Path, say: Callable[[str], None]
+) -> Iterator[bool]:
     """Yields whether the instance is private. A caller's own connection is used and left open."""
-    if ray.is_initialized():
-        current = head_address()
-        if num_cpus or (address and not _same(address, current)):
-            key = f"ray.num_cpus={num_cpus}" if num_cpus else f"ray.address={address}"
-            raise ClusterError(f"{key}: this process is already connected to Ray at {current}")
-        yield False
-        return
-    with _logging_to(log), _keeping_sigterm():
-        if address:
-            with _joined(address, log):
-                yield False
-        else:
-            with _own_token(), _private(num_cpus):
-                yield True
+    with _never_starting_a_default_ray():
+        if ray.is_initialized():
+            current = head_address()
+            if num_cpus or (address and not _same(address, current)):
+                key = f"ray.num_cpus={num_cpus}" if num_cpus else f"ray.address={address}"
+                raise ClusterError(f"{key}: this process is already connected to Ray at {current}")
+            yield False
+            return
+        with (
+            _logging_to(log),
+            ray_private.leaving_signals_alone(),
+            _joined(address, log, say) if address else _private(num_cpus),
+        ):
+            yield not address
 
 
 def _same(address: str, current: str) -> bool:
@@ -71,15 +70,26 @@ def _same(address: str, current: str) -> bool:
 
 
 @contextlib.contextmanager
+def _never_starting_a_default_ray() -> Iterator[None]:
+    """Any call of Ray's would, from a thread that has outlived the connection."""
+    before = ray_private.set_auto_connect(False)
+    try:
+        yield
+    finally:
+        if not any(thread.name.startswith(THREADS) for thread in threading.enumerate()):
+            ray_private.set_auto_connect(before)
+
+
+@contextlib.contextmanager
 def _own_token() -> Iterator[None]:
     """Keeps the machine's other users out, with no file left in the home folder."""
-    loader = AuthenticationTokenLoader.instance()
+    mode = os.environ.get("RAY_AUTH_MODE") or "token"
     try:
-        with updated(os.environ, {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-            loader.reset_cache()
+        with updated(os.environ, {"RAY_AUTH_MODE": mode, "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+            ray_private.reread_authentication()
             yield
     finally:
-        loader.reset_cache()
+        ray_private.reread_authentication()
 
 
 @contextlib.contextmanager
@@ -88,68 +98,52 @@ def _private(num_cpus: int | None) -> Iterator[None]:
     short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
     command = [sys.executable, "-P", janitor.__file__, str(os.getpid()), folder]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-    ) as watch:
-        try:
-            _start(num_cpus, folder)
-            cast(IO[bytes], watch.stdin).write(b"u")
-            yield
-        finally:
-            ray.shutdown(wait_for_processes=True)
-
-
-def _do_nothing(*args: object, **kwargs: object) -> None:
-    pass
-
-
-def _start(num_cpus: int | None, folder: str) -> None:
     with (
-        updated(os.environ, _PRIVATE_ENV),
-        replaced(ray_constants, ENABLE_RAY_CLUSTER=False),
-        # This process asks the cloud metadata services whatever the settings say.
-        replaced(Node, start_api_server=_do_nothing),
-        # Nothing to autoscale and no logs to forward: they would only compete with trials.
-        replaced(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
-        # As in a minimal install, the node's agent then loads no metrics and no reporter.
-        replaced(utils, get_dashboard_dependency_error=ImportError),
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        ) as watch,
+        _own_token(),
     ):
         try:
-            ray.init(
-                address="local",
-                num_cpus=num_cpus,
-                object_store_memory=_SMALLEST_OBJECT_STORE,
-                include_dashboard=False,
-                log_to_driver=False,
-                configure_logging=False,
-                _temp_dir=folder,
-            )
-        except Exception as error:
-            raise ClusterError(f"Ray did not start: {error} (its logs are in {folder})") from error
+            _start(num_cpus or _usable_cpus(), folder, cast(IO[bytes], watch.stdin))
+            yield
+        finally:
+            ray_private.shut_down_and_wait()
+
+
+def _usable_cpus() -> int:
+    """Ray counts cores that taskset or Slurm has put out of reach."""
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, ray_private.detected_cpus() or allowed)
+
+
+def _start(num_cpus: int, folder: str, to_janitor: IO[bytes]) -> None:
+    try:
+        with updated(os.environ, _PRIVATE_ENV):
+            os.environ.pop("RAY_ADDRESS", None)
+            # Ray opens the folder that it is given to all users, so that is one level down.
+            ray_private.start(f"{folder}/r", num_cpus, _SMALLEST_OBJECT_STORE)
+    except Exception as error:
+        to_janitor.write(janitor.KEEP)
+        raise ClusterError(f"Ray did not start: {error} (its logs are in {folder})") from error
+    to_janitor.write(janitor.UP)
 
 
 @contextlib.contextmanager
-def _joined(address: str, log: Path) -> Iterator[None]:
+def _joined(address: str, log: Path, say: Callable[[str], None]) -> Iterator[None]:
     if "://" in address:
-        raise ClusterError(f"ray.address={address}: expected the head's HOST:PORT, or auto")
-    # A job's runtime environment is its submitter's to choose, and adding to it would clash.
-    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+        key = "RAY_ADDRESS" if address == os.environ.get("RAY_ADDRESS") else "ray.address"
+        raise ClusterError(
+            f"{key}={address}: expected the head's HOST:PORT, or auto. From outside the cluster, "
+            "use `orchestrator submit --address http://HEAD:8265`"
+        )
     try:
         if address != "auto" and not answers(address):  # Ray itself would keep trying for minutes
             raise ConnectionError("nothing answers there")
-        with _standard_error_to(log):
-            ray.init(
-                address=address,
-                log_to_driver=False,
-                configure_logging=False,
-                runtime_env=None if in_job else {"py_modules": [str(PACKAGE)]},
-            )
+        _join(address, log, say)
     except Exception as error:
         ray.shutdown()
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if isinstance(error, AuthenticationError):
-            cause = "it refused the token; set RAY_AUTH_TOKEN to the cluster's"
-        raise ClusterError(f"cannot join Ray at {address}: {cause}") from error
+        raise ClusterError(f"cannot join Ray at {address}: {_cause(error)}") from error
     head = head_address()
     try:
         yield
@@ -158,6 +152,41 @@ def _joined(address: str, log: Path) -> Iterator[None]:
             ray.shutdown()
         else:  # it would wait for the head
             atexit.unregister(ray.shutdown)
+
+
+def _join(address: str, log: Path, say: Callable[[str], None]) -> None:
+    # A job's runtime environment is its submitter's to choose, and adding to it would clash.
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+    def init() -> None:
+        with _standard_error_to(log), updated(os.environ, {}):
+            if "://" in os.environ.get("RAY_ADDRESS", ""):  # Ray would take it for `auto`
+                del os.environ["RAY_ADDRESS"]
+            ray.init(
+                address=address,
+                log_to_driver=False,
+                configure_logging=False,
+                runtime_env=None if in_job else {"py_modules": [str(PACKAGE)]},
+            )
+
+    try:
+        init()
+    except Exception as error:
+        if not ray_private.is_under_uv():
+            raise
+        ray.shutdown()
+        with ray_private.without_uv():
+            init()
+        say(f"The nodes use their own Python. Ray could not send them uv's: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, AuthenticationError):
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return (
+        "it refused the token, or the lack of one. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to "
+        "the cluster's token, or RAY_AUTH_MODE=disabled if it has none"
+    )
 
 
 def head_address() -> str:
@@ -173,21 +202,10 @@ def answers(address: str) -> bool:
     return True
 
 
-def autoscaler_nodes() -> list[tuple[float, float]]:
-    """The CPUs and GPUs of every node that an autoscaler may run, from what it reports."""
-    config = state.state.get_cluster_config()
-    return [
-        (group.resources["CPU"], group.resources.get("GPU", 0))
-        for group in (config.node_group_configs if config else [])
-        if group.resources.get("CPU")
-        for _ in range(_MOST_NODES if group.max_count < 0 else min(group.max_count, _MOST_NODES))
-    ]
-
-
 @contextlib.contextmanager
 def _logging_to(log: Path) -> Iterator[None]:
     """A filter, because `ray.init` clears its logger's handlers."""
-    logger = logging.getLogger("ray._private.worker")
+    logger = ray_private.LOGGER
     log.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(log, delay=True)
 
@@ -200,7 +218,7 @@ def _logging_to(log: Path) -> Iterator[None]:
 
     logger.addFilter(divert)
     try:
-        with replaced(worker, print_to_stdstream=divert_message):
+        with ray_private.diverting_messages(divert_message):
             yield
     finally:
         logger.removeFilter(divert)
@@ -218,14 +236,3 @@ def _standard_error_to(log: Path) -> Iterator[None]:
     finally:
         os.dup2(original, 2)
         os.close(original)
-
-
-@contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray installs a handler of its own and leaves it there."""
-    before = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if before is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, before)

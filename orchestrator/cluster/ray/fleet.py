@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.node.workspace import Workspace
-from orchestrator.cluster.ray import connection
 from orchestrator.cluster.ray.agent import Agent
 from orchestrator.cluster.ray.ledger import Ledger
 from orchestrator.cluster.ray.placement import Node
 from orchestrator.core.errors import ClusterError
+from orchestrator.core.spec import Spec
 from orchestrator.host import shipping
 
 _START_SECONDS = 120.0
@@ -28,10 +28,13 @@ _RemoteAgent: Any = ray.remote(Agent)
 
 
 class Fleet:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, *, grows: bool) -> None:
+        # Whether an autoscaler may add nodes.
+        self.grows = grows
         self.ledger = Ledger()
         self._workspace = workspace
         self._agents: dict[str, Any] = {}
+        self._machines: dict[str, dict[str, Any]] = {}
         self._last_used: dict[str, float] = {}
         # Nodes that lost a run: when, and whether they had gone silent.
         self._suspects: dict[str, tuple[float, bool]] = {}
@@ -51,38 +54,41 @@ class Fleet:
             if node["Alive"] and (has := node["Resources"]).get("CPU")
         ]
 
-    def candidates(self) -> list[list[Node]]:
-        """Where to try a gang, in order of preference."""
-        now, nodes = time.monotonic(), self.nodes()
-        silent = {
-            id_: was
-            for id_, (at, was) in dict(self._suspects).items()
-            if now < at + _SUSPECT_SECONDS
-        }
+    def candidates(self) -> tuple[list[Node], list[Node], list[Node]]:
+        """All nodes; those that have lost no run lately; and those that still answer."""
+        nodes, silent = self.nodes(), self._recent_suspects()
         answering = [node for node in nodes if not silent.get(node.id)]
-        return [[node for node in nodes if node.id not in silent], answering]
+        return nodes, [node for node in nodes if node.id not in silent], answering
 
-    def growth(self) -> list[Node]:
-        """All the nodes that an autoscaler may provide; none on a fixed cluster."""
-        return [Node("", "", cpus, gpus, None) for cpus, gpus in connection.autoscaler_nodes()]
+    def is_at_rest(self, spec: Spec) -> bool:
+        """Whether nobody uses what this trial needs, and no node was lost lately."""
+        kind = "GPU" if spec.on_gpus else "CPU"
+        used = ray.cluster_resources().get(kind, 0) - ray.available_resources().get(kind, 0)
+        return not (used > 0 or self.ledger.busy_nodes() or self._recent_suspects())
 
     def suspect(self, node_id: str, *, silent: bool) -> None:
         self._suspects[node_id] = time.monotonic(), silent
 
+    def _recent_suspects(self) -> dict[str, bool]:
+        since = time.monotonic() - _SUSPECT_SECONDS
+        return {id_: silent for id_, (at, silent) in dict(self._suspects).items() if at > since}
+
     def machines(self) -> list[dict[str, Any]]:
-        """Starts every node's agent, and describes each node."""
-        machines = []
-        for node, agent in [(node, self._create(node)) for node in self.nodes()]:
-            try:
-                machines.append(self._send_folder(agent) | {"cpus": node.cpus, "gpus": node.gpus})
-            except RayError as error:
-                # Ray lists a node that has died until it has missed some heartbeats.
-                if any(living.id == node.id for living in self.nodes()):
-                    cause = str(error).strip().splitlines()[-1]
-                    raise ClusterError(
-                        f"the node at {node.address} cannot run orchestrator: {cause}"
-                    ) from error
-        return machines
+        """Describes every node that it has ever found, and starts the agents of the new ones."""
+        with self._lock:
+            new = [node for node in self.nodes() if node.id not in self._machines]
+            for node, agent in [(node, self._create(node)) for node in new]:
+                try:
+                    machine = self._send_folder(agent)
+                    self._machines[node.id] = machine | {"cpus": node.cpus, "gpus": node.gpus}
+                except RayError as error:
+                    # Ray lists a node that has died until it has missed some heartbeats.
+                    if any(living.id == node.id for living in self.nodes()):
+                        cause = str(error).strip().splitlines()[-1]
+                        raise ClusterError(
+                            f"the node at {node.address} cannot run orchestrator: {cause}"
+                        ) from error
+            return list(self._machines.values())
 
     def agent(self, node_id: str) -> Any:
         """That node's agent; a new one if it has none or its last one died."""
@@ -90,7 +96,7 @@ class Fleet:
             self._last_used[node_id] = time.monotonic()
             agent = self._agents.get(node_id)
         try:
-            with contextlib.suppress(RayActorError):
+            with contextlib.suppress(RayActorError, OutOfMemoryError):
                 if agent is not None:
                     self._send_folder(agent, ANSWER_SECONDS)
                     return agent
@@ -105,7 +111,7 @@ class Fleet:
             raise
 
     def retire_idle(self) -> None:
-        if len(self._agents) < 2 or not self._lock.acquire(blocking=False):
+        if not self.grows or not self._lock.acquire(blocking=False):
             return
         try:
             now = time.monotonic()

@@ -1,6 +1,5 @@
 """One run: reserve a placement group, start its ranks through the agents, release it."""
 
-import contextlib
 import threading
 import time
 import uuid
@@ -10,16 +9,15 @@ from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.node import blame
 from orchestrator.cluster.node.supervise import GRACE_SECONDS
 from orchestrator.cluster.node.workspace import Share
-from orchestrator.cluster.ray import placement
 from orchestrator.cluster.ray.agent import gpus_of_this_bundle
 from orchestrator.cluster.ray.fleet import ANSWER_SECONDS, Fleet
-from orchestrator.cluster.ray.placement import Bundle, DoesNotFit, Node
+from orchestrator.cluster.ray.placement import Bundle, DoesNotFit
+from orchestrator.cluster.ray.reservation import Reservation
 from orchestrator.core.task import Failure, Outcome, Placed, Task, Waiting
 from orchestrator.host import fingerprints
 
@@ -27,7 +25,6 @@ _POLL_SECONDS = 0.5
 # Beyond a run's own timeout: a cold import of torch, and ending the ranks.
 _SILENCE_SECONDS = 120.0
 _ABORT_SECONDS = 5.0
-_WAIT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -45,10 +42,10 @@ class Gang:
         notify: Callable[[Placed | Waiting], None],
         cancelled: threading.Event,
     ) -> None:
-        self._task, self._fleet, self._patience = task, fleet, patience
+        self._task, self._fleet = task, fleet
         self._notify, self._cancelled = notify, cancelled
         self._name = f"orchestrator-{task.name}-{uuid.uuid4().hex[:8]}"
-        self._group: PlacementGroup | None = None
+        self._reservation = Reservation(task.spec, fleet, patience, cancelled)
 
     def run(self) -> Outcome:
         ledger = self._fleet.ledger
@@ -59,62 +56,20 @@ class Gang:
         except RayError as error:
             outcome = Outcome(failure=_failure_of(error))
         finally:
-            self._give_back()
+            self._reservation.release()
             neighbours = ledger.release(self._name)
         return replace(outcome, neighbours=neighbours)
 
     def _run(self) -> Outcome:
-        bundles = self._reserve()
-        if bundles is None:
+        by_node = self._reservation.acquire(
+            lambda reason: self._notify(Waiting(self._task, reason, may_grow=self._fleet.grows))
+        )
+        if by_node is None:
             return Outcome(failure=Failure("lost", "the sweep was stopped"))
-        by_bundle = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-        by_node = {by_bundle[index]: bundle for index, bundle in enumerate(bundles)}
         held = {node_id: bundle.resources for node_id, bundle in by_node.items()}
         self._fleet.ledger.hold(self._name, self._task.spec.id, held)
         self._notify(Placed(self._task))
         return self._gather(self._start(by_node))
-
-    def _reserve(self) -> list[Bundle] | None:
-        """None if the sweep was stopped first."""
-        bundles, nodes, reason = self._choose()
-        self._fleet.ledger.wait_for_room(self._task.spec, bundles, nodes, self._cancelled.is_set)
-        deadline, asked, announced = time.monotonic() + self._patience, None, None
-        while not self._cancelled.is_set():
-            if bundles != asked:
-                self._give_back()
-                self._group, asked = self._ask_for(bundles), bundles
-            if self._group is not None and self._group.wait(_WAIT_SECONDS):
-                return bundles
-            if time.monotonic() > deadline:
-                raise DoesNotFit(f"gave up after ray.patience={self._patience:g} s of {reason}")
-            if reason != announced:
-                self._notify(Waiting(self._task, announced := reason))
-            bundles, _, reason = self._choose()  # nodes come and go
-        return None
-
-    def _choose(self) -> tuple[list[Bundle], list[Node], str]:
-        spec = self._task.spec
-        preferred, usable = self._fleet.candidates()
-        with contextlib.suppress(DoesNotFit):
-            return placement.bundles(spec, preferred), preferred, "waiting for other jobs to end"
-        try:
-            return placement.bundles(spec, usable), usable, "waiting for other jobs to end"
-        except DoesNotFit:
-            if not (growth := self._fleet.growth()):
-                raise
-        return placement.bundles(spec, growth), growth, "waiting for the autoscaler"
-
-    def _ask_for(self, bundles: list[Bundle]) -> PlacementGroup:
-        return ray.util.placement_group(
-            [bundle.resources for bundle in bundles],
-            "STRICT_SPREAD",
-            bundle_label_selector=[bundle.selector for bundle in bundles],
-        )
-
-    def _give_back(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            ray.util.remove_placement_group(group)
 
     def _start(self, by_node: dict[str, Bundle]) -> dict[Any, _Member]:
         """Returns each node's pending outcome."""
@@ -125,14 +80,14 @@ class Gang:
         pending = {}
         for index, member in enumerate(members):
             ranks = range(sum(split[:index]), sum(split[: index + 1]))
-            share = Share(self._task, index, ranks, gpus[index], master)
+            share = Share(self._task, index, ranks, gpus[index], master, len(members))
             pending[member.agent.run.remote(self._name, share)] = member
         return pending
 
     def _gpus(self, index: int, count: int) -> list[str]:
-        if not self._task.spec.on_gpus or self._group is None:
+        if not self._task.spec.on_gpus or self._reservation.group is None:
             return []
-        where = PlacementGroupSchedulingStrategy(self._group, index)
+        where = PlacementGroupSchedulingStrategy(self._reservation.group, index)
         return ray.get(
             _gpus_of_bundle.options(num_gpus=count, scheduling_strategy=where).remote(),
             timeout=_SILENCE_SECONDS,
@@ -184,7 +139,9 @@ _gpus_of_bundle = ray.remote(num_cpus=0, max_calls=0, max_retries=0)(gpus_of_thi
 
 def _failure_of(error: RayError) -> Failure:
     if isinstance(error, OutOfMemoryError):
-        return Failure("oom", "the node ran out of memory, and Ray ended its processes")
+        # The agent is all that Ray sees, so every run on the node ends with it.
+        message = "the node ran out of memory, and Ray ended its processes"
+        return Failure("oom", message, retry=True)
     if isinstance(error, RayTaskError):
         return Failure("error", str(error.cause))
     cause = str(error).strip().splitlines()[0]

@@ -7,7 +7,6 @@ gang waits here for the sweep's other gangs, and asks Ray only when it should fi
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import ray
@@ -32,13 +31,23 @@ class Ledger:
         self._changed = threading.Condition()
         self._released_at = 0.0
 
-    def wait_for_room(
-        self, spec: Spec, wanted: list[Bundle], nodes: list[Node], cancelled: Callable[[], bool]
-    ) -> None:
+    def has_room(self, spec: Spec, wanted: list[Bundle], nodes: list[Node]) -> bool:
         with self._changed:
-            while self._held and not cancelled():
-                if placement.fit(wanted, spec, [self._left_of(node) for node in nodes]):
-                    break
+            return not self._held or placement.fit(wanted, spec, [*map(self._left_of, nodes)])
+
+    def wait_for_room(
+        self,
+        spec: Spec,
+        wanted: list[Bundle],
+        nodes: list[Node],
+        cancelled: threading.Event,
+        seconds: float,
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while not self.has_room(spec, wanted, nodes):
+                if cancelled.is_set() or time.monotonic() > deadline:
+                    return
                 self._changed.wait(0.5)
         # Ray's scheduler hears of a release only with the node's next report.
         needs = sum((Counter(bundle.resources) for bundle in wanted), Counter[str]())

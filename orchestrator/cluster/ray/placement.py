@@ -14,8 +14,7 @@ class Node:
     address: str
     cpus: float
     gpus: float
-    # None for a node that an autoscaler could add, whose labels are not known yet.
-    labels: dict[str, str] | None = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,11 @@ class DoesNotFit(Exception):
     pass
 
 
-def bundles(spec: Spec, nodes: list[Node]) -> list[Bundle]:
-    """Over exactly `spec.nodes` nodes, or else over as few as can hold the gang."""
+def bundles(spec: Spec, nodes: list[Node], everyone: list[Node] | None = None) -> list[Bundle]:
+    """Over exactly `spec.nodes` of these nodes, or else over as few as can hold the gang.
+
+    Given `everyone` in the cluster, the bundles are also open to nodes that are yet to come.
+    """
     eligible = sorted(_eligible(spec, nodes), key=lambda node: -_capacity(spec, node))
     if spec.nodes:
         split = [spec.world_size // spec.nodes] * spec.nodes
@@ -44,7 +46,18 @@ def bundles(spec: Spec, nodes: list[Node]) -> list[Bundle]:
     pairs = list(zip(split, eligible, strict=False))
     if sum(ranks for ranks, node in pairs if ranks <= _capacity(spec, node)) < spec.world_size:
         raise DoesNotFit(_shortfall(spec, eligible))
-    return [_bundle(spec, ranks, node, eligible) for ranks, node in pairs]
+    return [_bundle(spec, ranks, node, eligible, everyone) for ranks, node in pairs]
+
+
+def demand(spec: Spec, avoid: list[Node]) -> list[Bundle]:
+    """What to ask an autoscaler for, whose nodes' sizes are unknown: the smallest parts."""
+    ranks = spec.world_size // spec.nodes if spec.nodes else spec.degree("tensor")
+    part = Bundle(ranks, _needs(spec, ranks), _labels(spec) | _none_of(avoid))
+    return [part] * (spec.world_size // ranks)
+
+
+def name_of_node(spec: Spec) -> str:
+    return f"{'GPU' if spec.on_gpus else 'CPU'} node{_labelled(spec)}"
 
 
 def fit(wanted: list[Bundle], spec: Spec, nodes: list[Node]) -> bool:
@@ -59,14 +72,25 @@ def fit(wanted: list[Bundle], spec: Spec, nodes: list[Node]) -> bool:
     return True
 
 
-def _bundle(spec: Spec, ranks: int, node: Node, eligible: list[Node]) -> Bundle:
+def _bundle(
+    spec: Spec, ranks: int, node: Node, eligible: list[Node], everyone: list[Node] | None
+) -> Bundle:
     resources, among = _needs(spec, ranks), eligible
     if spec.placement.exclusive:  # all of a node of this size, and of no larger one
         resources = {kind: n for kind, n in (("CPU", node.cpus), ("GPU", node.gpus)) if n}
         among = [other for other in eligible if (other.cpus, other.gpus) == (node.cpus, node.gpus)]
-    if any(other.labels is None for other in among):
-        return Bundle(ranks, resources, _labels(spec))
+    if everyone is not None:
+        avoid = [other for other in _eligible(spec, everyone) if other not in among]
+        return Bundle(ranks, resources, _labels(spec) | _none_of(avoid))
     return Bundle(ranks, resources, {_NODE_ID: f"in({','.join(other.id for other in among)})"})
+
+
+def _none_of(nodes: list[Node]) -> dict[str, str]:
+    return {_NODE_ID: f"!in({','.join(sorted(node.id for node in nodes))})"} if nodes else {}
+
+
+def _labelled(spec: Spec) -> str:
+    return "".join(f" with {key}={value}" for key, value in _labels(spec).items())
 
 
 def _labels(spec: Spec) -> dict[str, str]:
@@ -76,7 +100,7 @@ def _labels(spec: Spec) -> dict[str, str]:
 
 def _eligible(spec: Spec, nodes: list[Node]) -> list[Node]:
     wanted = _labels(spec).items()
-    return [node for node in nodes if node.labels is None or wanted <= node.labels.items()]
+    return [node for node in nodes if wanted <= node.labels.items()]
 
 
 def _needs(spec: Spec, ranks: int) -> dict[str, float]:
@@ -96,10 +120,9 @@ def _shortfall(spec: Spec, nodes: list[Node]) -> str:
     spread = f" on nodes={spec.nodes}" if spec.nodes else ""
     if spec.degree("tensor") > 1:
         spread += f" with each {spec.degree('tensor')} tensor-parallel ranks on one node"
-    labelled = "".join(f" with {key}={value}" for key, value in _labels(spec).items())
     return (
         f"needs {' and '.join(f'{count:g} {kind}s' for kind, count in needs.items())}{spread} "
         f"(world_size={spec.world_size}, cpus_per_rank={spec.cpus_per_rank}), but the cluster has "
         f"{' and '.join(f'{has[kind]:g} {kind}s' for kind in needs)} on "
-        f"{several(len(nodes), 'node')}{labelled}"
+        f"{several(len(nodes), 'node')}{_labelled(spec)}"
     )
