@@ -6,20 +6,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.core.partitioning import BUCKET_MB, largest_first
 from orchestrator.core.spec import ParallelOptions
 from orchestrator.runtime.model.precision import dtype_of
 
 _MIB = 2**20
-# DDP's default.
-_BUCKET_MB = 25
 
 
 def size_of(options: ParallelOptions) -> float:
-    return (options.bucket_mb or _BUCKET_MB) * _MIB
+    return (options.bucket_mb or BUCKET_MB) * _MIB
 
 
 def all_reduce(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-    for bucket in in_buckets(tensors, _BUCKET_MB * _MIB):
+    for bucket in in_buckets(tensors, BUCKET_MB * _MIB):
         dist.all_reduce(flat := flatten(bucket), group=group)
         _unflatten(flat, bucket)
 
@@ -42,14 +41,8 @@ def broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) 
 
 
 def partition(tensors: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
-    """ZeRO's partition: whole tensors, largest first, each to the rank that has least."""
-    parts: list[list[Tensor]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.numel()):
-        lightest = loads.index(min(loads))
-        parts[lightest].append(tensor)
-        loads[lightest] += tensor.numel()
-    return parts
+    parts = largest_first([tensor.numel() for tensor in tensors], ranks)
+    return [[tensors[index] for index in part] for part in parts]
 
 
 def in_buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:

@@ -7,12 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from orchestrator.core.partitioning import FLAT_ALIGNMENT, FLAT_ROW, flat_length
 from orchestrator.runtime.backend.torch_private import has_values
-
-# In elements. Matrix kernels slow down on weights that are not aligned.
-_ALIGNMENT = 64
-_ROW = 1024
-
 
 # Each flat buffer that holds weights, by the storages of its parts.
 _WHOLES: "WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]" = WeakKeyDictionary()
@@ -34,9 +30,10 @@ class Flat:
     """
 
     def __init__(self, like: Sequence[Tensor]) -> None:
-        self._gaps = [-tensor.numel() % _ALIGNMENT for tensor in like]
+        self._gaps = [-tensor.numel() % FLAT_ALIGNMENT for tensor in like]
         starts = [0, *accumulate(t.numel() + gap for t, gap in zip(like, self._gaps, strict=True))]
-        self.whole = like[0].new_zeros(starts[-1] + -starts[-1] % _ROW, requires_grad=False)
+        length = flat_length([tensor.numel() for tensor in like])
+        self.whole = like[0].new_zeros(length, requires_grad=False)
         self.views = [
             self._part(start, torch.empty_like(tensor, device="meta"))
             for tensor, start in zip(like, starts, strict=False)
@@ -74,5 +71,5 @@ class Flat:
         """In two stages: one fp32 sum over a whole model loses the small terms."""
         values = torch.view_as_real(self.whole) if self.whole.is_complex() else self.whole
         precise = torch.promote_types(values.dtype, torch.float32)
-        rows = torch.linalg.vector_norm(values.view(-1, _ROW), dim=1, dtype=precise)
+        rows = torch.linalg.vector_norm(values.view(-1, FLAT_ROW), dim=1, dtype=precise)
         return rows.square().sum()

@@ -1,12 +1,11 @@
 """Where a pipeline cuts a model, and which tensors cross each cut."""
 
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
 
 from torch import Tensor, nn
 
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.partitioning import balanced
 from orchestrator.runtime.parallel.survey.flow import Activation, Flow
 from orchestrator.runtime.parallel.survey.places import Place
 
@@ -25,15 +24,7 @@ class Cut:
 def choose_cuts(flow: Flow, blocks: set[nn.Module], stages: int) -> list[Cut]:
     """The costliest stage is as cheap as can be. A cut comes before one of `blocks`."""
     key = f"parallel.pipeline={stages}"
-    if flow.derivatives:
-        raise InvalidTrial(f"{key} cannot cut a model whose loss takes a gradient itself")
-    called: dict[nn.Module, int] = {}
-    for number, call in enumerate(flow.calls):
-        if call.block in blocks:
-            called.setdefault(call.block, number)
-    if len(called) < stages:
-        raise InvalidTrial(f"{key}, but the model has {len(called)} blocks to divide")
-    obstacles = {number: _obstacle(flow, number) for number in list(called.values())[1:]}
+    obstacles = obstacles_to_cuts(flow, blocks, stages, key)
     possible = [number for number, obstacle in obstacles.items() if obstacle is None]
     if len(possible) < stages - 1:
         raise InvalidTrial(f"{key} {next(filter(None, obstacles.values()))}")
@@ -44,23 +35,19 @@ def choose_cuts(flow: Flow, blocks: set[nn.Module], stages: int) -> list[Cut]:
     ]
 
 
-def balanced(costs: list[int], possible: list[int], stages: int) -> tuple[int, ...]:
-    """Where each stage but the first begins. Of equal choices, the earlier stages get more."""
-    totals = [0, *accumulate(costs)]
-
-    @cache
-    def best(start: int, left: int) -> tuple[list[int], tuple[int, ...]]:
-        if left == 1:
-            return [totals[-1] - totals[start]], ()
-        later = [edge for edge in possible if edge > start]
-        options = []
-        for edge in reversed(later[: len(later) - left + 2]):
-            loads, edges = best(edge, left - 1)
-            own = totals[edge] - totals[start]
-            options.append((sorted([own, *loads], reverse=True), (edge, *edges)))
-        return min(options, key=lambda option: option[0])
-
-    return best(0, stages)[1]
+def obstacles_to_cuts(
+    flow: Flow, blocks: set[nn.Module], stages: int, key: str
+) -> dict[int, str | None]:
+    """By the first call of each block but the first: why no cut can come before it."""
+    if flow.derivatives:
+        raise InvalidTrial(f"{key} cannot cut a model whose loss takes a gradient itself")
+    called: dict[nn.Module, int] = {}
+    for number, call in enumerate(flow.calls):
+        if call.block in blocks:
+            called.setdefault(call.block, number)
+    if len(called) < stages:
+        raise InvalidTrial(f"{key}, but the model has {len(called)} blocks to divide")
+    return {number: _obstacle(flow, number) for number in list(called.values())[1:]}
 
 
 def _crossing(flow: Flow, call: int) -> list[Activation]:

@@ -25,7 +25,7 @@ _STACKED_DIMS = 3
 class Experts:
     def __init__(self, model: nn.Module, axis: AxisGroup) -> None:
         self._axis = axis
-        mixtures = dict(_mixtures(model))
+        mixtures = dict(mixtures_in(model))
         if not mixtures:
             raise InvalidTrial(
                 f"parallel.expert={axis.size} finds no experts: a list of modules, or a module of "
@@ -128,7 +128,7 @@ def _form_of(result: Tensor) -> tuple[int, torch.dtype]:
     return result.shape[-1], result.dtype
 
 
-def _mixtures(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def mixtures_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for path, module in model.named_modules():
         name = path.rpartition(".")[2]
         if name.endswith("experts") and "shared" not in name and _count(module) > 1:

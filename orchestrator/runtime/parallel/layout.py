@@ -139,6 +139,11 @@ class Layout:
             self.partial_names |= self.tensor.split_sequence(self.blocks)
 
     def cuts(self, stages: int) -> tuple[Flow, list[Cut]]:
+        flow, blocks = self.flow_between_stages(stages, f"parallel.pipeline={stages}")
+        return flow, choose_cuts(flow, blocks, stages)
+
+    def flow_between_stages(self, stages: int, key: str) -> tuple[Flow, set[nn.Module]]:
+        """Also the blocks that a stage may begin with."""
         named = self.workload.stages or self.workload.blocks
         blocks = find_blocks(self.model, named, "parallel.pipeline")
         inside = {module for block in blocks for module in block.modules()}
@@ -149,18 +154,17 @@ class Layout:
             steady = [unit for unit in (*blocks, *norms) if unit not in flow.conditional]
             if len(steady) < stages:
                 raise InvalidTrial(
-                    f"parallel.pipeline={stages} cannot divide blocks that the weights or a random "
-                    "draw may skip"
+                    f"{key} cannot divide blocks that the weights or a random draw may skip"
                 )
             flow = self._flow(steady)
-        return flow, choose_cuts(flow, set(blocks), stages)
+        return flow, set(blocks)
 
-    def apply_pipeline(self, channel: Callable[[Any], StageChannel]) -> None:
+    def apply_pipeline(self) -> None:
         if self._cuts is None:
             return
         stage = Stage(*self._cuts, self.dims.position["pipeline"], self.device)
         group = self.dims.whole.get_group("pipeline")
-        self.pipeline = Pipeline(stage, channel(group), self._options.schedule)
+        self.pipeline = Pipeline(stage, StageChannel(group), self._options.schedule)
         gone = {module for unit in stage.foreign for module in unit.modules()}
         self.blocks = [block for block in self.blocks if block not in gone]
 

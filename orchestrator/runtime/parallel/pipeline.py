@@ -47,7 +47,7 @@ class TensorMeta(NamedTuple):
 
 
 class StageChannel:
-    """The messages between stages that are not tensors. A plan has to stand in for these."""
+    """The messages between stages that are not tensors."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
