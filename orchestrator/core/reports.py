@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from orchestrator.core.trace import Trace
+
 
 class TimedReport(TypedDict):
     """Of a timed run, whatever its workload."""
@@ -157,8 +159,8 @@ class MasksReport(TypedDict):
 
 
 class PlanReport(TypedDict):
-    metrics: dict[str, Any]
-    notes: list[str]
+    # One for each batch size that was asked for, or else its `failure`.
+    traces: list[Trace | dict[str, Any]]
 
 
 Report = TimedReport | VerifyReport | CurveReport | MasksReport | PlanReport

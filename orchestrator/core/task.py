@@ -40,13 +40,22 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Tracing:
+    """What a plan is to find out."""
+
+    batch_sizes: tuple[int, ...] = ()
+    # Where a pipeline could cut the model, which takes one more pass.
+    finds_cuts: bool = False
+
+
+@dataclass(frozen=True)
 class Task:
     """One run: a gang of fresh processes.
 
     `measure` times steps, and analyses the model as well when `repeat` is 0. `probe` takes the
     steps that verification compares, and `reference` takes them in eager fp32. `curve` takes the
     timed steps in eager fp32, and `masks` lists a trial's dropout masks. `plan` is one process
-    that runs a step on fake tensors. `rates` measures the device for `doctor`, and has no model.
+    that traces a step on hollow tensors. `rates` measures the device itself, for `doctor`.
     """
 
     kind: Literal["measure", "probe", "reference", "curve", "masks", "plan", "rates"]
@@ -57,10 +66,12 @@ class Task:
     subject: Spec | None = None
     # What went wrong after an earlier run's timing. This one then takes no eager pass.
     analysis_failed: str | None = None
+    tracing: Tracing = Tracing()
 
     @cached_property
     def name(self) -> str:
         variant = self.repeat if self.check == Check() else digest(asdict(self.check))[:8]
+        variant = digest(asdict(self.tracing))[:8] if self.kind == "plan" else variant
         variant = "lean" if self.analysis_failed else variant
         return f"{(self.subject or self.spec).id}-{self.kind}-{variant}"
 

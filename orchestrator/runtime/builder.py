@@ -1,8 +1,6 @@
 """From a workload and a spec to a step. Sweeps, verification, plans and users all come here."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +16,6 @@ from orchestrator.runtime.model.recipe import Recipe
 from orchestrator.runtime.model.recompute import chosen, recompute
 from orchestrator.runtime.parallel.layout import Layout, intercept_functions
 from orchestrator.runtime.parallel.mesh import ParallelDims
-from orchestrator.runtime.parallel.pipeline import StageChannel
 from orchestrator.runtime.parallel.shards import ShardedWeights
 
 
@@ -37,10 +34,9 @@ def build(
     device: torch.device,
     source: assembly.Source | None = None,
     *,
-    channel: Callable[[Any], StageChannel] = StageChannel,
     use_ddp: bool = True,
 ) -> Built:
-    """`source` stands for `spec.workload`. The keywords are for plans, whose ranks are fake."""
+    """`source` stands for `spec.workload`. `use_ddp` is off for plans, whose ranks are fake."""
     intercept_functions(spec)
     workload = assembly.build_workload(spec, source)
     notes = apply_precision(spec.number_format, workload.model, device)
@@ -52,7 +48,7 @@ def build(
     layout.apply_tensor_parallel()
     layout.apply_context_parallel()
     layout.apply_sequence_parallel()
-    layout.apply_pipeline(channel)
+    layout.apply_pipeline()
 
     # A block at a time, so that a model built on `meta` is never whole on a rank.
     layout.materialize_outside_blocks()

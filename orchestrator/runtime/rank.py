@@ -79,7 +79,7 @@ def _for_the_row(report: Any, warnings: list[str]) -> Any:
 
 def _perform(task: Task, rendezvous: int | None, started: float) -> Report:
     if task.kind == "plan":
-        return plan(task.subject or task.spec)
+        return plan(task.subject or task.spec, task.tracing)
     if task.spec.kind == "command":
         return run_command(task.spec, rendezvous)
     return _in_gang(task, rendezvous, started)

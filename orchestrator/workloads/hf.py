@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
+from orchestrator.core.trace import HOLLOW
 from orchestrator.core.workload import Workload
 from orchestrator.workloads.hf_checkpoint import Checkpoint
 
@@ -41,9 +42,10 @@ def build(
     settings = _load_config(transformers, str(name), config)
     chosen = _choose_task(transformers, settings, task)
     auto = getattr(transformers, _TASKS[chosen][0])
-    # Always fp32, whatever the checkpoint's type: `precision` decides the rest.
-    pretrained &= torch.empty(0).untyped_storage().device.type != "meta"  # a plan needs no weights
+    blank = torch.empty(0).untyped_storage()  # counting and planning need no weights
+    pretrained &= blank.device.type != "meta" and not hasattr(blank, HOLLOW)
     init = None
+    # Always fp32, whatever the checkpoint's type: `precision` decides the rest.
     if meta:
         with torch.device("meta"):
             model = auto.from_config(settings, dtype=torch.float32)

@@ -13,12 +13,12 @@ from torch import nn
 
 import orchestrator
 from orchestrator.core.errors import ConfigError, InvalidTrial
+from orchestrator.core.partitioning import balanced
 from orchestrator.core.rules import checked_checkpointing
 from orchestrator.runtime.model.chunked_loss import ChunkedLoss, output_layer
 from orchestrator.runtime.model.feed import Loaded
 from orchestrator.runtime.model.prefetch import Prefetched
 from orchestrator.runtime.model.recompute import chosen, recompute
-from orchestrator.runtime.parallel.cuts import balanced
 
 CLASSES = 11
 WEIGHTS = torch.linspace(0.5, 2, CLASSES)

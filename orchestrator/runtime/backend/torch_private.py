@@ -6,6 +6,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 
+from orchestrator.core.trace import HOLLOW
 from orchestrator.host.patching import replaced
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "dict_version", "pytree"]
@@ -49,10 +51,22 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def operands(args: Any, kwargs: dict[Any, Any] | None = None) -> list[torch.Tensor]:
+    """`tensors_in` for an operator's arguments, which nest only in lists. It is much quicker."""
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += operands(value)
+    return found
+
+
 def is_pytree_node(value: Any) -> bool:
     return pytree._get_node_type(value) in pytree.SUPPORTED_NODES
 
 
+@cache
 def name_of(op: OpOverload) -> str:
     """Such as `aten::addmm`, for every overload."""
     return op._schema.name
@@ -61,6 +75,14 @@ def name_of(op: OpOverload) -> str:
 def returns_an_alias(op: OpOverload) -> bool:
     """As a view does, and an operator that works in place."""
     return op._schema.is_mutable or op.is_view
+
+
+@cache
+def only_views(op: OpOverload) -> bool:
+    """It touches no values: a view, a change of shape in place, or a question about a tensor."""
+    if op.is_view or op is UNSAFE_VIEW or torch.Tag.inplace_view in op.tags:
+        return True
+    return op.namespace in ("prim", "profiler") or name_of(op).endswith("::wait_tensor")
 
 
 def arguments_by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -180,21 +202,34 @@ class _GroupedProductsInAnyType(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def fake_mode() -> Callable[[], Any]:
+    """Gives a context, again and again, in which tensors have shapes and devices but no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    @contextmanager
+    def faking() -> Iterator[Any]:
+        with mode, _GroupedProductsInAnyType():
+            yield mode
+
+    return faking
+
+
 @contextmanager
 def fake_tensors() -> Iterator[Any]:
-    """A mode in which tensors have shapes and devices but no memory."""
-    from torch._subclasses import FakeTensorMode
+    """`fake_mode` for building a model too."""
 
     def take_over(parameter: torch.Tensor, converted: torch.Tensor) -> None:
         parameter.data = converted.data
 
     # `Module.to` swaps fake parameters, which the mode's own weak references forbid.
-    with (
-        FakeTensorMode(allow_non_fake_inputs=True) as mode,
-        replaced(torch.utils, swap_tensors=take_over),
-        _GroupedProductsInAnyType(),
-    ):
+    with fake_mode()() as mode, replaced(torch.utils, swap_tensors=take_over):
         yield mode
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def real_tensors() -> Any:
@@ -203,7 +238,10 @@ def real_tensors() -> Any:
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().device.type != "meta"
+    if tensor.layout != torch.strided:
+        return True
+    storage = tensor.untyped_storage()
+    return not hasattr(storage, HOLLOW) and storage.device.type != "meta"
 
 
 def join_fake_group(rank: int, world_size: int) -> None:
@@ -220,13 +258,13 @@ def group_named(name: str) -> torch.distributed.ProcessGroup:
     return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
 
 
-def group_size(arguments: dict[str, Any]) -> int:
-    """Of a collective operator's process group."""
+def group_of(arguments: dict[str, Any]) -> torch.distributed.ProcessGroup:
+    """A collective operator's process group."""
     c10d = torch.distributed.distributed_c10d
     group = arguments["process_group" if "process_group" in arguments else "group_name"]
     if isinstance(group, torch.ScriptObject):
         group = c10d.ProcessGroup.unbox(group)
-    return (group_named(group) if isinstance(group, str) else group).size()
+    return group_named(group) if isinstance(group, str) else group
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

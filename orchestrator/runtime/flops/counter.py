@@ -18,6 +18,7 @@ from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
     backward_keeps_graph,
     name_of,
+    operands,
     running_backward_node,
     tensors_in,
 )
@@ -89,7 +90,7 @@ class Counter(TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, HigherOrderOperator):
             return self._higher_order(op, args, kwargs)
-        if any(tensor.layout == torch.jagged for tensor in tensors_in(args)):
+        if any(tensor.layout == torch.jagged for tensor in operands(args)):
             return NotImplemented  # the subclass runs it as plain operators, which come back here
         known = registry.has_formula(op)
         if not known and op.namespace != "prim":

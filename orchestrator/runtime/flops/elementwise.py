@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.runtime.backend.torch_private import OpOverload, name_of, tensors_in
+from orchestrator.runtime.backend.torch_private import OpOverload, name_of, operands
 
 _COPIES = re.compile(r"clone|copy|fill")
 _REDUCTIONS = re.compile(r"::(sum|mean|prod|a?max|a?min|var|std|cumsum|linalg_vector_norm|.*pool)")
@@ -25,4 +25,4 @@ def elementwise_flops(op: OpOverload, args: Any, result: Any) -> int:
 
 
 def _elements(value: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(value) if tensor.is_floating_point())
+    return sum(tensor.numel() for tensor in operands([value]) if tensor.is_floating_point())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,6 +59,7 @@ def flops_of(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> 
     return int(_OURS[name_of(op)](SimpleNamespace(**named, result=result, first=args[0])))
 
 
+@cache
 def is_heavy(op: OpOverload) -> bool:
     """Any extension's operator may be: nothing says what is inside."""
     if not _BUILT_IN_NAMESPACES.fullmatch(op.namespace):

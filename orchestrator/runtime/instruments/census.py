@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.core.workload import Workload
 from orchestrator.runtime.backend.trees import Tree, shapes_of
 from orchestrator.runtime.model.batches import samples_in, tokens_in
 from orchestrator.runtime.model.feed import sample_batch
@@ -56,6 +57,12 @@ def take_census(trainer: Trainer, timed: range) -> Census:
         None if tokens is None else tokens / len(timed),
         notes,
     )
+
+
+def samples_and_tokens(workload: Workload, batch: Any, size: int) -> tuple[int, int | None]:
+    """Of one batch that was asked to have `size` samples."""
+    samples, stated = samples_in(batch) or size, workload.tokens_per_sample
+    return samples, tokens_in(batch, guess=False) or (stated and stated * samples)
 
 
 def _total(counts: list[int | None]) -> int | None:

@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from orchestrator.core.collectives import Collectives
+from orchestrator.core.collectives import Collectives, add_collective
 from orchestrator.runtime.backend.torch_private import (
     TorchDispatchMode,
     arguments_by_name,
-    group_size,
+    group_of,
     name_of,
     tensors_in,
 )
@@ -41,23 +42,21 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if "c10d" in op.namespace:
-            kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name_of(op))), "")
-            arguments = arguments_by_name(op, args, kwargs or {})
-            if kind and (ranks := group_size(arguments)) > 1:
-                size = max(sum(map(_bytes, tensors_in(v))) for v in [*arguments.values(), result])
-                self._add(kind, size, ranks)
+        if "c10d" in op.namespace and (found := collective_of(op, args, kwargs or {}, result)):
+            kind, size, group = found
+            add_collective(self.by_kind, kind, size, group.size())
         return result
 
-    def _add(self, kind: str, size: int, ranks: int) -> None:
-        others = (ranks - 1) / ranks
-        factor = {"all_reduce": 2 * others, "broadcast": 1, "send": 1, "receive": 0}.get(
-            kind, others
-        )
-        totals = self.by_kind.setdefault(kind, {"calls": 0, "bytes": 0, "sent_bytes": 0})
-        totals["calls"] += 1
-        totals["bytes"] += size
-        totals["sent_bytes"] += round(size * factor)
+
+def collective_of(
+    op: Any, args: Any, kwargs: dict[str, Any], result: Any
+) -> tuple[str, int, dist.ProcessGroup] | None:
+    """Its kind, bytes and group, if the operator has other ranks to talk to."""
+    kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name_of(op))), "")
+    arguments = arguments_by_name(op, args, kwargs)
+    if not kind or (group := group_of(arguments)).size() == 1:
+        return None
+    return kind, max(sum(map(_bytes, tensors_in(v))) for v in [*arguments.values(), result]), group
 
 
 def _bytes(tensor: torch.Tensor) -> int:

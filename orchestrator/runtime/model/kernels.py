@@ -17,6 +17,7 @@ from orchestrator.runtime.backend.device import is_accelerator
 _NO_KERNEL = re.compile("No available kernel|No viable backend")
 _FP8_MULTIPLE = 16
 _FIRST_FP8_GPU = (8, 9)
+EMULATED = "fp8 is emulated on a CPU, so only its numbers count"
 
 
 @contextmanager
@@ -82,6 +83,12 @@ def to_fp8(model: nn.Module, device: torch.device) -> list[str]:
         layer.__class__ = type(converted)
         vars(layer).update({k: v for k, v in vars(converted).items() if k not in vars(layer)})
     notes = [f"{len(chosen)} of its {len(linears)} linear layers are in fp8, and the rest in bf16"]
-    return notes + (
-        ["fp8 is emulated on a CPU, so only its numbers count"] if config.emulate else []
-    )
+    return notes + [EMULATED] * config.emulate
+
+
+def stop_emulating_fp8(model: nn.Module) -> None:
+    """For a plan, which traces on a CPU the operators that a GPU would run."""
+    for layer in model.modules():
+        if (products := getattr(layer, "linear_mm_config", None)) is not None:
+            real = (product._replace(emulate=False) for product in products)
+            layer.linear_mm_config = type(products)(*real)

@@ -34,7 +34,7 @@ def for_the_compiler() -> Any:
     return create_selective_checkpoint_contexts([*_PRODUCTS, *attention])
 
 
-def _is_costly(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def is_costly(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if op in _PRODUCTS:
         return True
     # One that draws has to run again, or the draws after it would be others.
@@ -68,7 +68,7 @@ class Keeping(TorchDispatchMode):
         ):
             self.results = [None if written & _memories(kept) else kept for kept in self.results]
         result = op(*args, **kwargs)
-        if _is_costly(op, args, kwargs):
+        if is_costly(op, args, kwargs):
             self.results.append(_aliases(result))
         return result
 
@@ -84,5 +84,5 @@ class Reusing(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        kept = next(self._results) if _is_costly(op, args, kwargs) else None
+        kept = next(self._results) if is_costly(op, args, kwargs) else None
         return op(*args, **kwargs) if kept is None else _aliases(kept)

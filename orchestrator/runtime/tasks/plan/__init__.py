@@ -1,1 +1,1 @@
-"""A step on fake tensors, for `plan`."""
+"""Tracing a step on hollow tensors, for `plan`."""
