@@ -25,6 +25,8 @@ class Gpu:
 
 
 GPUS = {
+    "b200": Gpu(("NVIDIA B200",), 183359, 8.0, 80, 1125, 2250, 2250, 4500),
+    "mi300x": Gpu(("AMD Instinct MI300X",), 196592, 5.3, 163.4, 653.7, 1307, 1307, 2615),
     "h200": Gpu(("NVIDIA H200",), 143771, 4.8, 67, 494.5, 989, 989, 1979),
     "h100": Gpu(("NVIDIA H100 80GB HBM3",), 81559, 3.35, 67, 494.5, 989, 989, 1979),
     "h100-nvl": Gpu(("NVIDIA H100 NVL",), 95830, 3.9, 60, 417.5, 835, 835, 1671),
@@ -39,6 +41,7 @@ GPUS = {
     "v100-32gb": Gpu(("Tesla V100-SXM2-32GB",), 32768, 0.9, 15.7, None, 125, None),
     "v100-16gb": Gpu(("Tesla V100-SXM2-16GB",), 16384, 0.9, 15.7, None, 125, None),
 }
+GPUS |= {"a100": GPUS["a100-80gb"], "v100": GPUS["v100-32gb"]}
 
 
 def by_device_name(name: str) -> Gpu | None:

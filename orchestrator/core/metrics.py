@@ -96,6 +96,14 @@ METRICS = Table(
         Metric, ("samples_per_step", "tokens_per_sample", "reported", "largest_that_fits", "fits")
     ),
     Metric("returned"),
+    *(Metric(f"predicted_{kind}_per_s", show=units.rate) for kind in ("samples", "tokens")),
+    *(
+        Metric(f"predicted_{part}_s", show=units.seconds)
+        for part in ("compute", "communication", "bubble")
+    ),
+    *(Metric(f"predicted_{share}", show=units.percent) for share in ("mfu", "error")),
+    *(Metric(f"predicted_{total}") for total in ("days", "cost", "cost_per_million_samples")),
+    Metric("predicted_reserved_bytes", show=units.size),
 )
 
 

@@ -1,0 +1,63 @@
+"""A user's own hardware, as a YAML file."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import yaml
+from omegaconf import OmegaConf
+
+from orchestrator.core.errors import ConfigError
+from orchestrator.core.gpus import GPUS
+from orchestrator.core.hardware import Constants, Hardware, of_gpu
+from orchestrator.core.options import FP32, PRECISIONS
+from orchestrator.core.rules import Rule, checked
+
+_LIKE, _PRECISION = Rule(choices=tuple(GPUS)), Rule(choices=PRECISIONS)
+_RATE = Rule(kind=float, above=0, optional=False)
+_NEEDED = ("memory", "memory_gb_per_s", "tflops", "link_gb_per_s", "network_gb_per_s")
+
+
+def read_hardware(name: str) -> Hardware:
+    path = Path(name).expanduser()
+    try:
+        return _hardware(
+            OmegaConf.to_container(OmegaConf.create(path.read_text("utf-8-sig"))), path.stem
+        )
+    except OSError as error:
+        raise ConfigError(f"plan.hardware={name}: {error.strerror}") from None
+    except (ConfigError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"plan.hardware={name}: {' '.join(str(error).split())}") from None
+
+
+def hardware_yaml(hardware: Hardware) -> str:
+    return "# orchestrator plan plan.hardware=THIS_FILE\n" + OmegaConf.to_yaml(asdict(hardware))
+
+
+def _hardware(content: object, stem: str) -> Hardware:
+    if not isinstance(content, dict):
+        raise ConfigError("expected keys and values, such as `like: h100`")
+    values = {str(key): value for key, value in content.items()}
+    like = _LIKE.check("like", values.pop("like", None))
+    nested = {key: values.pop(key, {}) for key in ("tflops", "constants")}
+    for key in (key for key, value in nested.items() if not isinstance(value, dict)):
+        raise ConfigError(f"{key}: expected keys and values")
+    start = of_gpu(GPUS[like]) if like else Hardware()
+    tflops = {
+        _PRECISION.check("tflops", key): _RATE.check(f"tflops.{key}", value)
+        for key, value in nested["tflops"].items()
+    }
+    constants = checked(
+        Constants, {str(k): v for k, v in nested["constants"].items()}, "constants."
+    )
+    values["name"] = str(values.get("name") or stem)
+    found = replace(
+        start,
+        **checked(Hardware, values),
+        tflops=start.tflops | tflops,
+        constants=replace(start.constants, **constants),
+    )
+    if missing := [key for key in _NEEDED if not (like or content.get(key))]:
+        raise ConfigError(f"{', '.join(missing)} must be given, or `like` name a known GPU")
+    if FP32.name not in found.tflops:
+        raise ConfigError("tflops.fp32 must be given, since some products of any step are in fp32")
+    return found
