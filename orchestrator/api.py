@@ -11,7 +11,7 @@ from orchestrator.core.errors import ConfigError
 from orchestrator.core.trial import Trial
 from orchestrator.core.workload import Workload
 from orchestrator.report.results import Results
-from orchestrator.session import plan_grid, run_grid
+from orchestrator.session import run_grid
 
 
 def sweep(
@@ -68,9 +68,17 @@ def plan(
     config_dir: str | Path | None = None,
     config_name: str | None = None,
     quiet: bool = False,
+    search: bool = False,
 ) -> Results:
-    """Estimates each trial's FLOPs, parameters and memory. Starts no Ray and stores nothing."""
-    return plan_grid(_grid(overrides, workload, config_dir, config_name), quiet=quiet)
+    """Predicts each trial's memory, speed and cost. It starts no Ray and needs no GPU.
+
+    With `search`, it also chooses the keys of the layout that `overrides` leave open, returns the
+    fastest layouts that fit, and writes the first as `planned.yaml`.
+    """
+    from orchestrator.planning import plan_grid
+
+    grid = _grid(overrides, workload, config_dir, config_name)
+    return plan_grid(grid, quiet=quiet, search=search)
 
 
 def _grid(

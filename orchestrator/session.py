@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.cluster.local import local_planner
 from orchestrator.core.errors import ClusterError, ConfigError
 from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster
 from orchestrator.core.units import printable
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.doctor import Checkup, examine
-from orchestrator.driver.planning import Target, plan_sweep
 from orchestrator.driver.search.grid import run_sweep
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.store import results_folder
@@ -98,7 +97,7 @@ def _strategy(grid: Grid) -> Callable[[Campaign], None]:
             raise ConfigError("largest.key is a search of its own; run it without `tune`")
         from orchestrator.driver.search.tune.search import Search
 
-        budget = config.tune.budget, config.tune.seconds
+        budget = config.tune.budget, config.tune.seconds, time.monotonic()
         return lambda campaign: Search(grid.spaces[0], campaign, *budget).run()
     if config.tune.budget or config.tune.seconds:
         raise ConfigError("a sweep runs its whole grid; tune.budget is for `orchestrator tune`")
@@ -150,11 +149,3 @@ def _writing(output: str | Path) -> Iterator[results_folder.Writer]:
     else:
         with results_folder.writing(output) as writer:
             yield writer
-
-
-def plan_grid(grid: Grid, *, quiet: bool) -> Results:
-    specs = [point.spec for point in grid.points]
-    with showing_progress(quiet=quiet) as progress, local_planner(specs) as planner:
-        return Results(
-            plan_sweep(grid.points, Target(**asdict(grid.config.plan)), planner, progress)
-        )

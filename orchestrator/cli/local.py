@@ -30,13 +30,15 @@ def sweep(arguments: list[str], *, search: bool = False) -> int:
 
 
 def plan(arguments: list[str]) -> int:
-    options, rest = output_flags().parse_known_args(arguments)
+    flags = output_flags()
+    flags.add_argument("--search", action="store_true")
+    options, rest = flags.parse_known_args(with_script(arguments))
     grid = read_grid(rest)
     if grid is None:
         return 0
-    from orchestrator import session
+    from orchestrator.planning import plan_grid
 
-    results = session.plan_grid(grid, quiet=False)
+    results = plan_grid(grid, quiet=False, search=options.search)
     show(results, options)
     # That nothing fits is an answer too.
     answered = any(trial.metrics for trial in results)

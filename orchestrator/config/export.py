@@ -19,7 +19,7 @@ from orchestrator.host.redaction import with_variables
 _GROUPS = ("workload", "capture", "parallel", "optimizer", "schedule")
 
 
-def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
+def standalone_yaml(config: dict[str, Any], ray: RaySettings, name: str = "best") -> str:
     """It names no option of a group, so it needs no other file and no later default changes it.
 
     `config` is the one that ran, not its row's. Its secrets become `${oc.env:NAME}`.
@@ -28,7 +28,9 @@ def standalone_yaml(config: dict[str, Any], ray: RaySettings) -> str:
     config = config | {"measure": as_given(config["measure"]), "ray": asdict(ray)}
     whole = {"defaults": defaults, **_as_text(with_variables(config))}
     whole["hydra"] = {"sweep": {"dir": SWEEP_DIR}}
-    return "# orchestrator --config-dir THIS_FOLDER --config-name best\n" + OmegaConf.to_yaml(whole)
+    return (
+        f"# orchestrator --config-dir THIS_FOLDER --config-name {name}\n{OmegaConf.to_yaml(whole)}"
+    )
 
 
 def read_standalone(file: Path) -> Spec:

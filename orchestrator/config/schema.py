@@ -27,6 +27,10 @@ class PlanSettings:
     gpu: str | None = setting(None, choices=tuple(GPUS))
     tflops: float | None = setting(None, above=0)
     link_gb_per_s: float | None = setting(None, above=0)
+    tokens: float | None = setting(None, above=0)
+    # A YAML file, and a results folder.
+    hardware: str | None = None
+    calibration: str | None = None
 
 
 @dataclass

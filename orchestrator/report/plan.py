@@ -52,6 +52,8 @@ def is_plan(results: Ranked) -> bool:
 def plan_document(results: Ranked) -> Document:
     about = results.study.search.get("plan", {})
     trials = sorted(results, key=lambda t: (not _fits(t), t.status == "invalid", -(_rate(t) or 0)))
+    if about.get("considered"):  # a search has ranked them
+        trials = list(results)
     best = trials[0] if trials and _fits(trials[0]) else None
     table = _table(trials, best if best and _rate(best) else None)
     notes = rows_by_text(trial.notes for trial in trials)

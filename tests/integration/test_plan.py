@@ -147,11 +147,11 @@ def test_a_predicted_time_follows_the_stated_rates_and_says_so(for_a_gpu):
     assert any("prediction" in note for note in trial.notes)
 
 
-def test_a_model_that_cannot_be_planned_gets_the_reason(for_a_gpu):
+def test_a_model_that_looks_at_values_is_planned_with_the_assumption_stated(for_a_gpu):
     trial = for_a_gpu["needs_values"]
-    assert trial.status == "invalid"
-    assert "cannot be planned" in trial.error
-    assert line_of("models/planted.py", ".item()") in trial.error
+    assert trial.status == "ok", trial.error
+    place = line_of("models/planted.py", ".item()")
+    assert any(place in note and "random ones stood in" in note for note in trial.notes)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,174 @@
+"""`plan --search`: predicts every layout of a point, and keeps the fastest that fit."""
+
+import math
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field
+
+from orchestrator.core.errors import ConfigError, InvalidTrial
+from orchestrator.core.hardware import Hardware
+from orchestrator.core.options import BF16, COMPILE, EAGER, FP32, PRECISIONS, SELECTIVE
+from orchestrator.core.space import Settings
+from orchestrator.core.spec import Spec
+from orchestrator.core.trace import Trace
+from orchestrator.driver.plan import layouts
+from orchestrator.driver.plan.estimate import SAFE_SHARE, memory_share, obstacle, step_of
+from orchestrator.driver.plan.layouts import divisors, with_settings
+from orchestrator.driver.plan.planner import Planner
+from orchestrator.driver.plan.traces import Unplanned
+
+# From the least recomputation to the most.
+_CHECKPOINTING = (False, SELECTIVE, 0.5, True)
+
+
+@dataclass
+class Candidate:
+    settings: Settings
+    spec: Spec
+    samples_per_s: float
+    # Over 1 if it will not fit.
+    memory_share: float
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Less is better. One that fits by less than the error of its memory may well not."""
+        return self.memory_share > SAFE_SHARE, -self.samples_per_s
+
+
+@dataclass
+class Found:
+    candidates: list[Candidate] = field(default_factory=list)
+    # Why layouts were left out.
+    causes: dict[str, None] = field(default_factory=dict)
+
+
+class LayoutSearch:
+    def __init__(self, planner: Planner, base: Spec, given: Set[str], hardware: Hardware) -> None:
+        self._planner, self._base, self._hardware = planner, base, hardware
+        self._named = layouts.named_keys(base, given)
+        if base.kind != "model":
+            raise ConfigError(f"--search lays out a Workload; for workload={base.kind}, use `tune`")
+        usual = min(hardware.devices_per_node, base.world_size)
+        self._per_node = base.world_size // base.nodes if base.nodes else usual
+        self._samples = base.global_batch or base.samples_per_step
+        self.found = Found()
+
+    def run(self) -> Found:
+        contexts = (
+            [{}]
+            if "parallel.context" in self._named
+            else [
+                {"parallel.context": n}
+                for n in divisors(self._base.world_size)
+                if n.bit_count() == 1
+            ]
+        )
+        # Splitting the sequence costs a trace each, and helps only where nothing else fits.
+        for context in contexts:
+            self._search(context if context.get("parallel.context") != 1 else {})
+            if (
+                any(each.memory_share <= 1 for each in self.found.candidates)
+                or not self._activations_are_the_cause()
+            ):
+                break
+        return self.found
+
+    def _search(self, context: Settings) -> None:
+        kinds = [context | {"precision": name} for name in self._precisions()]
+        # Whether there are experts shows only in a trace, so the whole model comes first.
+        whole = list(self._completions(kinds[0]))
+        self._trace(whole)
+        has_experts = any(trace["has_experts"] for trace in self._traces(whole))
+        splits = list(
+            layouts.splits(self._base, self._named, self._per_node, has_experts=has_experts)
+        )
+        # fp8 takes longest to trace, so it starts first.
+        pending = [kind | split for kind in reversed(kinds) for split in splits]
+        for refinement in layouts.refinements(self._named):
+            tried = [list(self._completions(self._refined(each, refinement))) for each in pending]
+            self._trace([settings for completions in tried for settings in completions])
+            pending = [
+                split
+                for split, completions in zip(pending, tried, strict=True)
+                if not sum(map(self._judge, completions)) and self._splits_layers(split)
+            ]
+
+    def _splits_layers(self, split: Settings) -> bool:
+        return with_settings(self._base, split).parallel_options.tensor > 1
+
+    def _refined(self, split: Settings, refinement: Settings) -> Settings:
+        return split | {key: on and self._splits_layers(split) for key, on in refinement.items()}
+
+    def _precisions(self) -> list[str]:
+        if "precision" in self._named:
+            return [self._base.precision]
+        if not self._hardware.is_gpu:
+            return [FP32.name, BF16.name]
+        low = [p for p in PRECISIONS.values() if p.is_low and self._hardware.flops(p.name)]
+        return [p.name for p in low if not (p.scales_loss and BF16 in low)] or [FP32.name]
+
+    def _completions(self, split: Settings) -> Iterator[Settings]:
+        base, named = self._base, self._named
+        ranks = with_settings(base, split).ranks_per_replica // base.degree("pipeline")
+        depths = [{"parallel.pipeline": n} for n in divisors(base.world_size // ranks)]
+        for depth in [{}] if "parallel.pipeline" in named else depths:
+            spec = with_settings(base, split | depth)
+            for sharding in layouts.shardings(spec, named, self._per_node):
+                for batch in layouts.batches(spec, named, self._samples):
+                    settings = split | depth | sharding | batch
+                    if reason := obstacle(with_settings(base, settings)):
+                        self.found.causes[reason] = None
+                    else:
+                        yield settings
+
+    def _trace(self, every: list[Settings]) -> None:
+        self._planner.trace((with_settings(self._base, one) for one in every), scale=True)
+
+    def _traces(self, every: list[Settings]) -> Iterator[Trace]:
+        for settings in every:
+            try:
+                yield self._planner.traces.of(with_settings(self._base, settings))
+            except Unplanned as error:
+                self.found.causes[str(error)] = None
+
+    def _judge(self, settings: Settings) -> bool:
+        """Adds it with the least checkpointing that fits. False if it cannot run."""
+        base, named = self._base, self._named
+        captures = [{"capture": mode.name} for mode in (EAGER, COMPILE)]
+        levels = [{"checkpointing": level} for level in _CHECKPOINTING]
+        try:
+            has_blocks = self._planner.traces.of(with_settings(base, settings))["blocks"]
+            is_open = "checkpointing" not in named and base.mode == "train" and has_blocks
+            for capture in [{}] if "capture" in named else captures:
+                best = self._fitting(settings | capture, levels if is_open else [{}])
+                self.found.candidates.append(best)
+        except (Unplanned, InvalidTrial) as error:
+            self.found.causes[str(error)] = None
+            return False
+        return True
+
+    def _fitting(self, settings: Settings, levels: list[Settings]) -> Candidate:
+        tightest = self._candidate(settings | levels[-1])
+        if tightest.memory_share > 1:
+            return tightest
+        found = []
+        for level in levels[:-1]:
+            if (candidate := self._candidate(settings | level)).memory_share <= SAFE_SHARE:
+                found.append(candidate)
+                if not level["checkpointing"]:
+                    break
+        return min([*found, tightest], key=lambda each: each.rank)
+
+    def _candidate(self, settings: Settings) -> Candidate:
+        spec = with_settings(self._base, settings)
+        step = step_of(spec, self._planner.traces)
+        share = memory_share(spec, step, self._hardware)
+        seconds = sum(step.time(self._hardware)) if share <= 1 else math.inf
+        return Candidate(settings, spec, spec.samples_per_step / seconds, share)
+
+    def _activations_are_the_cause(self) -> bool:
+        if not self.found.candidates:
+            return False
+        nearest = min(self.found.candidates, key=lambda each: each.memory_share)
+        memory = step_of(nearest.spec, self._planner.traces).memory
+        rest = 1 - memory["activation_bytes"] / memory["peak_memory_bytes"]
+        return rest * nearest.memory_share < 1
