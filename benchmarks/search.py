@@ -1,24 +1,25 @@
-"""`tune` on a quarter of two recorded grids, beside Optuna's TPE and random search.
+"""`tune` on an eighth of three recorded grids, beside Optuna's TPE and random search.
 
-The search is the real one. Like the peers, it is told each configuration's recorded median. Then
-it is tried on single recorded runs, drawn at random. `--record` measures the grids again.
+The search is the real one, with real traces. Like the peers, it is told single recorded runs, drawn
+at random. No constant was chosen on the last grid. `--record NAME` measures a grid again.
 """
 
 import json
 import random
 import sys
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 
 import optuna
 from common import HERE, check, finish, scratch
-from harness.replay import Replay, grid_of, run_campaign
+from harness.replay import Replay, grid_of, real_traces, run_campaign
 
 import orchestrator
 from orchestrator.core.spec import settings_of
 from orchestrator.driver.search.tune.search import Search
 
-SEEDS, WITHIN = 20, 0.03
+SEEDS, WITHIN, PART = 20, 0.03, 8
 GRIDS = {
     "gpt": [
         "workload=gpt",
@@ -35,6 +36,15 @@ GRIDS = {
         "precision=fp32,bf16",
         "cpus_per_rank=1,2",
         "capture=eager,graph",
+    ],
+    "bert": [
+        "workload=bert",
+        "workload.size=tiny",
+        "batch_size=2,8,32,128",
+        "capture=eager,harvest,graph",
+        "precision=fp32,bf16",
+        "checkpointing=false,true",
+        "cpus_per_rank=1,2",
     ],
 }
 
@@ -54,7 +64,13 @@ def settings_in(key):
 
 def measure(name, overrides):
     with scratch() as folder:
-        fixed = ["device=cpu", "verify=false", "measure.steps=15", f"output={folder}"]
+        fixed = [
+            "device=cpu",
+            "verify=false",
+            "measure.steps=15",
+            "measure.budget_seconds=0",
+            f"output={folder}",
+        ]
         results = orchestrator.sweep(overrides + fixed)
     return {
         key_of(name, trial.config): {
@@ -82,18 +98,17 @@ def record(name, rows):
     (HERE / f"grids/{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 
-def ours(name, rows, rates, seed, draw=median):
-    cluster = Replay(lambda spec: draw(rows[key_of(name, asdict(spec))]["step_times_s"]))
+def ours(name, rows, rates, seed, traced=None):
+    draw = random.Random(seed).choice
+    cluster = Replay(
+        lambda spec: draw(rows[key_of(name, asdict(spec))]["step_times_s"]), planned=traced
+    )
     (space,) = grid_of(*GRIDS[name], f"seed={seed}", search=True).spaces
     results = run_campaign(
-        cluster, lambda campaign: Search(space, campaign, len(rows) // 4, None).run()
+        cluster, lambda campaign: Search(space, campaign, len(rows) // PART, None).run()
     )
-    assert len(results) == len(rows) // 4
+    assert len(results) == len(rows) // PART
     return rates[key_of(name, results.best.config)]
-
-
-def ours_with_noise(name, rows, rates, seed):
-    return ours(name, rows, rates, seed, random.Random(seed).choice)
 
 
 def tpe(name, rows, rates, seed):
@@ -102,29 +117,45 @@ def tpe(name, rows, rates, seed):
     sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
 
+    draw, tried = random.Random(seed).choice, []
+
     def objective(trial):
         chosen = (f"{k}={v[trial.suggest_int(k, 0, len(v) - 1)]}" for k, v in levels.items())
-        return rates[" ".join(chosen)]
+        tried.append(key := " ".join(chosen))
+        return rows[key]["samples"] / draw(rows[key]["step_times_s"])
 
-    study.optimize(objective, len(rows) // 4)
-    return study.best_value
+    study.optimize(objective, len(rows) // PART)
+    # The peers get the benefit of the doubt: the best that they tried, even if they missed it.
+    return max(map(rates.get, tried))
 
 
 def at_random(name, rows, rates, seed):
-    return max(random.Random(seed).sample(list(rates.values()), len(rows) // 4))
+    return max(random.Random(seed).sample(list(rates.values()), len(rows) // PART))
+
+
+def compare(name, traced):
+    rows = json.loads((HERE / f"grids/{name}.json").read_text())
+    rates = rates_of(rows)
+    enough = (1 - WITHIN) * max(rates.values())
+    print(f"{name}: {sum(r >= enough for r in rates.values())} of {len(rows)} are within 3%")
+    searches = {
+        "random": at_random,
+        "TPE": tpe,
+        "tune without its plan": ours,
+        "tune": partial(ours, traced=traced),
+    }
+    for title, search in searches.items():
+        hits = sum(search(name, rows, rates, seed) >= enough for seed in range(SEEDS))
+        print(f"      {title}: {hits} of {SEEDS} seeds end at one")
+    check(f"{name}: share of seeds", hits / SEEDS, at_least=0.9)
 
 
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    for name in GRIDS:
-        if "--record" in sys.argv:
-            record(name, measure(name, GRIDS[name]))
-        rows = json.loads((HERE / f"grids/{name}.json").read_text())
-        rates = rates_of(rows)
-        enough = (1 - WITHIN) * max(rates.values())
-        print(f"{name}: {sum(r >= enough for r in rates.values())} of {len(rows)} are within 3%")
-        for search in (at_random, tpe, ours_with_noise, ours):
-            hits = sum(search(name, rows, rates, seed) >= enough for seed in range(SEEDS))
-            print(f"      {search.__name__}: {hits} of {SEEDS} seeds find one")
-        check(f"{name}: share of seeds", hits / SEEDS, at_least=0.9)
+    names = [name for name in GRIDS if name in sys.argv] or GRIDS
+    for name in names if "--record" in sys.argv else ():
+        record(name, measure(name, GRIDS[name]))
+    with real_traces() as traced:
+        for name in names:
+            compare(name, traced)
     finish()

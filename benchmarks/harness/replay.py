@@ -3,8 +3,11 @@
 import heapq
 import itertools
 import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.cluster.local import local_planner
 from orchestrator.config.composer import composer
 from orchestrator.config.grid import build_grid
 from orchestrator.core.reports import Analysis, Capture, MeasureReport, Peak
@@ -49,8 +52,8 @@ class Replay:
 
     def _run(self, task):
         if task.kind == "plan":
-            metrics = {"peak_memory_bytes": self._planned(task.subject)} if self._planned else {}
-            return 0.0, Outcome({0: {"metrics": metrics}})
+            refused = Outcome(failure=Failure("error", "as the test asked"))
+            return 0.0, self._planned(task) if self._planned else refused
         seconds = self._step_time(task.spec)
         if isinstance(seconds, str):
             return 0.0, Outcome(
@@ -80,6 +83,24 @@ class Replay:
             phases={},
         )
         return seconds, Outcome({0: report}, sources={"f": "written"})
+
+
+@contextmanager
+def real_traces():
+    """For `Replay(planned=...)`. Each trace is made once, whatever the seed."""
+    outcomes = {}
+
+    def traced(task):
+        name = replace(task, subject=replace(task.subject, seed=0)).name
+        if name not in outcomes:
+            planner.start(task)
+            while not isinstance(event := planner.next_event(), Finished):
+                pass
+            outcomes[name] = event.outcome
+        return outcomes[name]
+
+    with local_planner([]) as planner:
+        yield traced
 
 
 def grid_of(*overrides, search=False):

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.harness.replay import Replay, grid_of, run_campaign
+from benchmarks.harness.replay import Replay, grid_of, real_traces, run_campaign
 from orchestrator import ConfigError
+from orchestrator.core.spec import Spec
 from orchestrator.core.study import Study
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.search.tune.search import Search
@@ -31,6 +32,12 @@ def tune(cluster, *overrides, budget=None, seconds=None, folder=None, **study):
     return run_campaign(
         cluster, lambda c: Search(space, c, budget, seconds).run(), Study(**study), folder
     )
+
+
+@pytest.fixture(scope="module")
+def traced():
+    with real_traces() as function:
+        yield function
 
 
 def ran(cluster):
@@ -100,10 +107,36 @@ def test_what_cannot_fit_is_not_run():
     assert failed == sorted(failed, reverse=True)
     assert results.best.config["batch_size"] == 16
 
-    planned = Replay(lambda spec: 1.0, planned=lambda spec: spec.batch_size * 100)
-    results = tune(planned, sizes, "max_memory=1kB")
-    assert sorted(spec.batch_size for spec in ran(planned).values()) == [1, 2, 4, 8]
-    assert sum(results.study.search["skipped"].values()) == 6
+
+def test_what_its_plan_says_cannot_fit_is_not_run(traced):
+    # Its hidden layer takes 4 MB for each thousand samples, and its weights far less.
+    cluster, wide = (
+        Replay(lambda spec: 1.0, planned=traced),
+        ["workload.width=1024", "workload.depth=1"],
+    )
+    results = tune(cluster, "batch_size=10,100,10000,100000", "max_memory=30MB", *wide)
+    assert sorted(spec.batch_size for spec in ran(cluster).values()) == [10, 100]
+    assert sum(results.study.search["skipped"].values()) == 2
+
+
+def test_the_predicted_best_comes_right_after_the_baseline(traced):
+    """For a small model that is one rank, whose launches are replayed, and no recomputation."""
+    cluster = Replay(step_time, planned=traced)
+    tune(cluster, "batch_size=8", budget=3)
+    baseline, first, _ = ran(cluster).values()
+    assert baseline.capture["name"] == "eager"
+    assert (first.capture["name"], first.world_size, first.checkpointing) == ("fused", 1, False)
+
+
+@pytest.mark.slow
+def test_a_large_model_gets_splits_that_keep_its_global_batch(traced):
+    cluster = Replay(lambda spec: 1 / spec.ranks_per_replica, slots=4, planned=traced)
+    shape = ["workload=gpt", "workload.width=512", "workload.layers=4"]
+    results = tune(cluster, *shape, "batch_size=8", "precision=fp32", "capture=eager")
+    specs = ran(cluster).values()
+    assert {spec.samples_per_step for spec in specs} == {8}
+    assert not any(spec.illegal() for spec in specs)
+    assert Spec.from_config(results.best.config).ranks_per_replica > 1
 
 
 def test_limits_and_a_fixed_global_batch():

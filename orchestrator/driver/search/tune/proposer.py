@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.core.space import Place, Settings
-from orchestrator.driver.search.tune.surrogate import Surrogate
+from orchestrator.driver.search.tune.prior import Forecast
+from orchestrator.driver.search.tune.surrogate import Corrected, Surrogate
 
 _MOST_CANDIDATES = 4096
 _FEWEST_FOR_A_MODEL = 4
@@ -28,16 +29,41 @@ class Proposer:
         self._dimensions, self._random, self._admit = dimensions, random.Random(seed), admit
         # In the order asked. None while a place is running.
         self._tried: dict[Place, list[float] | None] = {}
+        # While one of these places is left, the search goes by them.
+        self.forecasts: dict[Place, Forecast] = {}
 
     def ask(self, wanted: Place | None = None) -> Place | None:
         """`wanted`, or the most promising place. None if none is left that `admit` takes."""
-        place = self._choose() if wanted is None else wanted
+        place = self._by_forecast() if wanted is None else wanted
+        place = self._choose() if place is None else place
         if place is not None:
             self._tried[place] = None
         return place
 
     def tell(self, place: Place, scores: Sequence[float]) -> None:
         self._tried[place] = list(scores)
+
+    def _by_forecast(self) -> Place | None:
+        forecasts = self.forecasts
+        tried = {place: scores for place, scores in self._tried.items() if place in forecasts}
+        if not (candidates := [place for place in forecasts if place not in tried]):
+            return None
+        values = {place: scores[0] for place, scores in tried.items() if scores}
+        promise = np.array([forecasts[place].value for place in candidates])
+        if values and len(self._tried) > 1:  # the predicted best comes right after the baseline
+            values = dict(zip(values, in_logarithms(list(values.values())), strict=True))
+            # A place that failed counts as the one that did worst for its forecast.
+            worst = min(value - forecasts[place].value for place, value in values.items())
+            floor = min(values.values())
+            for place in (place for place, scores in tried.items() if scores == []):
+                values[place] = min(floor, forecasts[place].value + worst)
+            running = [place for place, scores in tried.items() if scores is None]
+            promise = Corrected(self._dimensions, forecasts, values, running).promise(candidates)
+        return self._first_admitted(candidates, promise)
+
+    def _first_admitted(self, candidates: list[Place], promise: Any) -> Place | None:
+        ranked = (candidates[index] for index in np.argsort(-promise, kind="stable"))
+        return next(filter(self._admit, ranked), None)
 
     def _choose(self) -> Place | None:
         tried = self._tried
@@ -55,8 +81,7 @@ class Proposer:
             model = Surrogate(self._dimensions, list(values), list(values.values()))
             model.assume([place for place in tried if place not in values])
             promise = model.promise(candidates)
-        ranked = (candidates[index] for index in np.argsort(-promise, kind="stable"))
-        return next(filter(self._admit, ranked), None)
+        return self._first_admitted(candidates, promise)
 
     def _candidates(self, scored: dict[Place, Any]) -> Iterator[Place]:
         """All of a small space. Of a large one, a sample, and the best place's neighbours."""

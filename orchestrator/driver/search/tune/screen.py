@@ -1,25 +1,53 @@
-"""Reasons not to run a configuration at all."""
+"""What plans say of a configuration, and reasons not to run it at all."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.core import gpus
-from orchestrator.core.options import CPU, EAGER
-from orchestrator.core.spec import Measure, Spec, flatten
-from orchestrator.core.task import Cluster, Task
-from orchestrator.driver.scheduler import Request, Script
+from orchestrator.core.errors import InvalidTrial
+from orchestrator.core.hardware import Hardware, of_cpu, of_gpu
+from orchestrator.core.options import CPU
+from orchestrator.core.spec import Spec, flatten
+from orchestrator.core.task import Task, Tracing
+from orchestrator.driver.campaign import Campaign
+from orchestrator.driver.plan.estimate import Target, step_of
+from orchestrator.driver.plan.planner import Planner
+from orchestrator.driver.plan.step import PlannedStep
+from orchestrator.driver.plan.traces import Traces, Unplanned
+from orchestrator.driver.scheduler import Script
 
-# A plan is that of the eager step, and good to about a tenth.
+# A plan's memory is good to about a tenth.
 _PLAN_MARGIN = 1.15
 # Keys with which memory can only grow, and keys that do not affect it.
 _SIZES = ("batch_size", "width", "depth", "layers", "seq_len", "vocab", "classes", "image_size")
 _NO_MATTER = ("seed", "optimizer.lr", "global_batch", "cpus_per_rank")
+# Each costs a process, before anything is measured.
+_MOST_TRACED_AHEAD = 12
+# It orders the trials on a GPU of which nothing is known, and no trial is held to its memory.
+_LIKE_ANY_GPU = "a100"
 
 
 class Screen:
-    def __init__(self, cluster: Cluster, memory_limit: float | None) -> None:
-        self._cluster, self._limit = cluster, memory_limit
+    def __init__(self, campaign: Campaign, base: Spec) -> None:
+        self._cluster = cluster = campaign.cluster
+        self._limit = campaign.study.limits.get("peak_memory_bytes")
         self._too_large: list[dict[str, Any]] = []
+        cards = [gpus.by_device_name(each["gpu"]) for each in cluster.machines if each["gpu"]]
+        self._knows_the_gpus = bool(cards) and all(cards)
+        card = max(filter(None, cards), key=gpus.capacity_bytes, default=gpus.GPUS[_LIKE_ANY_GPU])
+        cores, devices = (int(max(each)) for each in zip((1, 1), *cluster.shapes, strict=True))
+        memory = max((each["memory_bytes"] for each in cluster.machines), default=math.inf)
+        self._gpu, self._cpu = (
+            replace(of_gpu(card), devices_per_node=devices),
+            of_cpu(memory, cores),
+        )
+        target = Target(self._gpu, self._cpu, has_gpus=base.on_gpus)
+        self.planner = Planner(campaign.run, campaign.observer.say, target, Traces(_on_a_cpu))
+
+    def hardware(self, spec: Spec) -> Hardware:
+        return self._gpu if spec.on_gpus else self._cpu
 
     def ran_out_of_memory(self, spec: Spec) -> None:
         self._too_large.append(dict(flatten(asdict(spec))))
@@ -39,35 +67,45 @@ class Screen:
             return "is larger than one that ran out of memory"
         return None
 
-    def plan(self, spec: Spec) -> Script[dict[str, Any]]:
-        """Its planned metrics; none if it cannot be planned."""
+    def plan(self, spec: Spec) -> Script[PlannedStep | None]:
+        """None if it cannot be planned. Tracing a script would cost as much as running it."""
         if spec.kind != "model":
-            return {}
-        where = Spec(
-            workload=spec.workload,
-            data=spec.data,
-            device=CPU.name,
-            cpus_per_rank=1,
-            env=spec.env,
-            timeout=spec.timeout,
-        )
-        # Trials that differ only in these have one plan.
-        subject = replace(spec.captured_as(EAGER), cpus_per_rank=1, measure=Measure())
-        outcome = yield Request(Task("plan", where, subject=subject), keep=True)
-        return {} if outcome.failure else outcome.reports[0]["metrics"]
+            return None
+        for script in self.planner.traces.fetching([spec]):
+            yield from script
+        return self._step(spec)
 
-    def will_not_fit(self, spec: Spec, planned: dict[str, Any]) -> bool:
-        limits = [spec.max_memory, self._limit, self._capacity(spec)]
-        most = min(filter(None, limits), default=None)
-        return most is not None and planned.get("peak_memory_bytes", 0) > _PLAN_MARGIN * most
+    def plan_all(self, specs: Sequence[Spec]) -> list[PlannedStep | None]:
+        """None of them, if they need too many traces."""
+        scripts = list(self.planner.traces.fetching(specs, scale=True))
+        if len(scripts) > _MOST_TRACED_AHEAD or any(spec.kind != "model" for spec in specs):
+            return [None] * len(specs)
+        list(self.planner.run(scripts))
+        return list(map(self._step, specs))
 
-    def _capacity(self, spec: Spec) -> int | None:
-        machines = self._cluster.machines
-        if not spec.on_gpus:
-            return max((machine["memory_bytes"] for machine in machines), default=None)
-        cards = [gpus.by_device_name(machine["gpu"]) for machine in machines if machine["gpu"]]
-        known = [gpus.capacity_bytes(card) for card in cards if card]
-        return max(known) if known and len(known) == len(cards) else None
+    def will_not_fit(self, spec: Spec, step: PlannedStep | None) -> bool:
+        is_known = self._knows_the_gpus or not spec.on_gpus
+        limits = [spec.max_memory, self._limit, is_known and self.hardware(spec).memory]
+        most = min(filter(None, limits), default=math.inf)
+        return step is not None and step.memory["peak_memory_bytes"] > _PLAN_MARGIN * most
+
+    def _step(self, spec: Spec) -> PlannedStep | None:
+        try:
+            return step_of(spec, self.planner.traces)
+        except (Unplanned, InvalidTrial):  # its run will give the reason
+            return None
+
+
+def _on_a_cpu(subject: Spec, tracing: Tracing) -> Task:
+    where = Spec(
+        workload=subject.workload,
+        data=subject.data,
+        device=CPU.name,
+        cpus_per_rank=1,
+        env=subject.env,
+        timeout=subject.timeout,
+    )
+    return Task("plan", where, subject=subject, tracing=tracing)
 
 
 def _at_least(mine: dict[str, Any], other: dict[str, Any]) -> bool:

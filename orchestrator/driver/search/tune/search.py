@@ -1,10 +1,13 @@
 """The search: each slot that comes free asks for a configuration, runs it and tells the result."""
 
+import itertools
 import math
+import random
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestrator.core.errors import ConfigError, suggest
@@ -18,42 +21,59 @@ from orchestrator.driver.scheduler import Script
 from orchestrator.driver.search.remeasure import remeasure_leaders
 from orchestrator.driver.search.tune import derive
 from orchestrator.driver.search.tune.effects import effects
+from orchestrator.driver.search.tune.prior import Forecast, can_forecast, forecasts
 from orchestrator.driver.search.tune.proposer import Proposer
 from orchestrator.driver.search.tune.screen import Screen
 from orchestrator.driver.trial.lifecycle import run_trial
+from orchestrator.driver.trial.timing import seconds_of_a_run
 
 USUAL_BUDGET = 24
 # A first run this far behind a finished trial, in every objective, is not repeated.
 _CLEARLY_BEHIND = 0.25
 # With no budget given, a derived space gets this many times its first run, or these seconds.
 _RUNS_WORTH, _FEWEST_SECONDS = 100, 300.0
+# Of `tune.seconds`, the share in which trials start. The rest is for the finalists.
+_SEARCHING = 0.75
+# A verification takes about so many of its trial's runs.
+_RUNS_TO_VERIFY = 3
+_MOST_FORECAST = 4096
 
 
 class Search:
     def __init__(
-        self, space: Space, campaign: Campaign, budget: int | None, seconds: float | None
+        self,
+        space: Space,
+        campaign: Campaign,
+        budget: int | None,
+        seconds: float | None,
+        started: float | None = None,
     ) -> None:
-        self._campaign, self._study, self._started = campaign, campaign.study, time.monotonic()
-        self._screen = Screen(campaign.cluster, self._study.limits.get("peak_memory_bytes"))
+        """`started` is when the command did, by `time.monotonic`."""
+        self._campaign, self._study = campaign, campaign.study
+        self._started = time.monotonic() if started is None else started
         self._base = campaign.settle(space.point({})).spec
+        self._screen = Screen(campaign, self._base)
         self._derived = not space.dimensions
         self._space = self._derive(space) if self._derived else space
         self._budget = budget or (math.inf if seconds else USUAL_BUDGET)
-        self._seconds = seconds or math.inf
+        self._seconds = _SEARCHING * seconds if seconds else math.inf
+        self._deadline = self._started + seconds if seconds else None
         self._paced = self._derived and not (budget or seconds)
-        self._may_overrun = not seconds
         self._proposer = Proposer(self._space.dimensions, self._base.seed, self._admit)
         self._points: dict[Place, Point] = {}
         # The place of each configuration that was resumed, run or is running.
         self._places: dict[str, Place] = {}
         self._skipped: dict[Place, str] = {}
         self._spent, self._exhausted, self._free_early = 0, False, False
+        self._proposer.forecasts = self._forecast()
         self._first_choices = self._obvious_places()
 
     def run(self) -> None:
         campaign = self._campaign
         self._resume()
         campaign.observer.begin_search(self._space.keys, len(campaign.trials))
+        if self._deadline:
+            campaign.observer.ends_by(self._deadline)
         campaign.run(self._slots())
         skipped = Counter(self._skipped.values())
         if not campaign.trials:
@@ -61,7 +81,8 @@ class Search:
             raise ConfigError(f"no configuration can run. {causes}")
         like_for_like = campaign.ranked(self._has_the_base_batch).best
         also = [like_for_like] if self._derived and like_for_like else []
-        remeasure_leaders(campaign, also, break_ties=self._may_overrun)
+        times = {"started": self._started, "deadline": self._deadline}
+        remeasure_leaders(campaign, also, break_ties=not self._deadline, **times)
         self._study.search = {
             "size": self._space.size,
             "skipped": dict(skipped),
@@ -69,19 +90,51 @@ class Search:
         }
 
     def _derive(self, space: Space) -> Space:
-        (planned,) = self._campaign.run([self._screen.plan(self._base)])
-        shapes, parameters = self._campaign.cluster.shapes, planned.get("parameters", math.inf)
-        derived = derive.derive(space, self._base, shapes, parameters)
-        for levels in derived.dimensions:
-            (key,) = levels[0]
+        base, screen = self._base, self._screen
+        (step,) = self._campaign.run([screen.plan(base)])
+        parameters = sum(w.elements for w in step.trace["weights"]) if step else math.inf
+        shapes = self._campaign.cluster.shapes
+        splits = step and derive.best_splits(space, base, shapes, parameters, screen)
+        derived = derive.derive(space, base, shapes, parameters, splits or [])
+        for key in derived.keys:
+            levels = next(levels for levels in derived.dimensions if key in levels[0])
             values = ",".join(str(level[key]).lower().replace("none", "null") for level in levels)
             self._campaign.observer.say(f"Searching {key}={values}")
         return derived
 
+    def _forecast(self) -> dict[Place, Forecast]:
+        space, screen, goals = self._space, self._screen, self._study.goals
+        if (
+            self._base.kind != "model"
+            or not can_forecast(goals)
+            or space.size > 100 * _MOST_FORECAST
+        ):
+            return {}
+        places = list(itertools.product(*(range(len(levels)) for levels in space.dimensions)))
+        if self._derived:
+            same_batch = derive.keeps_the_global_batch(space)
+            worth = partial(derive.is_worth_trying, base=self._base, same_batch=same_batch)
+            places = [place for place in places if worth(space.at(place))]
+        if len(places) > _MOST_FORECAST:
+            places = random.Random(self._base.seed).sample(places, _MOST_FORECAST)
+        specs = {p: spec for p in places if not screen.objection(spec := self._point(p).spec)}
+        planned = zip(specs.items(), screen.plan_all(list(specs.values())), strict=True)
+        steps = {
+            place: (spec, step)
+            for (place, spec), step in planned
+            if step
+            and not screen.will_not_fit(spec, step)
+            and screen.hardware(spec).flops(spec.precision)
+        }
+        if len({spec.device for spec, _ in steps.values()}) != 1:
+            return {}
+        return forecasts(steps, screen.hardware(next(iter(steps.values()))[0]), goals[0])
+
     def _obvious_places(self) -> list[Place]:
-        """The baseline; and in a derived space, what most often wins."""
+        """The baseline; and in a derived space with no forecast, what most often wins."""
         places = [(0,) * len(self._space.dimensions)]
-        for axis, levels in enumerate(self._space.dimensions if self._derived else []):
+        is_blind = self._derived and not self._proposer.forecasts
+        for axis, levels in enumerate(self._space.dimensions if is_blind else []):
             if (fused := {"capture": FUSED.name}) in levels:
                 places.append((*places[0][:axis], levels.index(fused), *places[0][axis + 1 :]))
         return places
@@ -117,7 +170,7 @@ class Search:
                 self._skipped[place] = reason
             elif self._has_time():
                 self._campaign.observer.introduce(point)
-                trial = yield from run_trial(point, enough=self._is_a_clear_loser)
+                trial = yield from run_trial(point, enough=self._is_enough, go_on=self._may_repeat)
                 return self._tell(place, self._campaign.record(spec, trial))
             self._proposer.tell(place, [])
             if not self._has_time():
@@ -182,6 +235,18 @@ class Search:
 
     def _has_the_base_batch(self, trial: Trial) -> bool:
         return Spec.from_config(trial.config).samples_per_step == self._base.samples_per_step
+
+    def _is_enough(self, trial: Trial) -> bool:
+        """Whether to leave it at its first run, unverified."""
+        if self._deadline and self._campaign.ranked().best:
+            spec = Spec.from_config(trial.config)
+            run = seconds_of_a_run(spec, trial) - trial.runs[-1].get("capture_time_s", 0.0)
+            if time.monotonic() + _RUNS_TO_VERIFY * spec.verify * run > self._deadline:
+                return trial.position > 0
+        return self._is_a_clear_loser(trial)
+
+    def _may_repeat(self) -> bool:
+        return not self._deadline or time.monotonic() < self._deadline
 
     def _is_a_clear_loser(self, trial: Trial) -> bool:
         mine = self._study.scores(trial.metrics)

@@ -5,19 +5,22 @@ says so: each setting's own effect weighs most, those of pairs less, and so on.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from orchestrator.core.space import Place, Settings
+from orchestrator.driver.search.tune.prior import Forecast
 
 _INTERACTIONS = (0.1, 0.3, 1.0)
 # Never less: a model that trusts each figure lets one slow run rule out its neighbours.
 _NOISES = (0.05, 0.2)
 # As a share of a numeric setting's range.
 _SMOOTH_OVER = 0.6
+# In logarithms: how far forecasts err by setting and all together, and one run's noise.
+_SPREADS, _LEVEL, _RUN_NOISES = (0.3, 0.6), 1.0, (0.05, 0.1)
 
 
 class Surrogate:
@@ -48,21 +51,10 @@ class Surrogate:
 
     def promise(self, places: Sequence[Place]) -> Any:
         """The expected improvement on the best so far."""
-        mean, deviation = self.predict(places)
-        gain = (mean - self._centre - self._scale * self._values.max()) / deviation
-        chance = 0.5 * np.vectorize(math.erfc)(-gain / math.sqrt(2))
-        return deviation * (gain * chance + np.exp(-(gain**2) / 2) / math.sqrt(2 * math.pi))
+        return _improvement(*self.predict(places), self._centre + self._scale * self._values.max())
 
     def _kernel(self, places: Any, interaction: float) -> Any:
-        kernel = np.ones((len(places), len(self._places)))
-        for axis, positions in enumerate(self._positions):
-            mine, theirs = places[:, axis, None], self._places[None, :, axis]
-            alike = mine == theirs
-            if positions is not None:
-                distance = (positions[mine] - positions[theirs]) / _SMOOTH_OVER
-                alike = 0.9 * np.exp(-(distance**2) / 2) + 0.1 * alike
-            kernel *= (1 + interaction * alike) / (1 + interaction)
-        return kernel
+        return _kernel(self._positions, places, self._places, interaction)
 
     def _covariance(self, interaction: float, noise: float) -> Any:
         # With little interaction the kernel is nearly constant, and the noise is scaled to match.
@@ -73,6 +65,72 @@ class Surrogate:
         known = self._covariance(*choice)
         fit = self._values @ np.linalg.solve(known, self._values)
         return -len(known) * math.log(fit + 1e-12) - np.linalg.slogdet(known)[1]
+
+
+class Corrected:
+    """Starts from the forecasts, and learns where they err: in the rates, and by setting."""
+
+    def __init__(
+        self,
+        dimensions: list[list[Settings]],
+        forecasts: Mapping[Place, Forecast],
+        values: Mapping[Place, float],
+        running: Sequence[Place],
+    ) -> None:
+        self._positions, self._forecasts = list(map(_positions, dimensions)), forecasts
+        self._places, self._best = list(values), max(values.values())
+        self._errors = np.array([value - forecasts[place].value for place, value in values.items()])
+        self._centre = self._errors.mean()
+        self._errors -= self._centre
+        choices = product(_SPREADS, _INTERACTIONS[1:], _RUN_NOISES)
+        self._choice = max(choices, key=self._evidence)
+        if running:  # taken to come out as guessed, so that no twin is tried
+            guesses = self._across(running) @ np.linalg.solve(
+                self._known(self._choice), self._errors
+            )
+            self._places, self._errors = [*self._places, *running], np.append(self._errors, guesses)
+
+    def promise(self, places: Sequence[Place]) -> Any:
+        across = self._across(places)
+        weights = np.linalg.solve(self._known(self._choice), across.T).T
+        values = np.array([self._forecasts[place].value for place in places])
+        before = self._choice[0] ** 2 + _LEVEL**2 + (self._shifts(places) ** 2).sum(1)
+        variance = np.maximum(before - (weights * across).sum(1), 1e-9)
+        mean = values + self._centre + weights @ self._errors
+        return _improvement(mean, np.sqrt(variance), self._best)
+
+    def _shifts(self, places: Sequence[Place]) -> Any:
+        return np.array([self._forecasts[place].shifts for place in places])
+
+    def _across(self, places: Sequence[Place], choice: Sequence[float] = ()) -> Any:
+        spread, interaction, _ = choice or self._choice
+        alike = _kernel(self._positions, np.array(places), np.array(self._places), interaction)
+        return spread**2 * alike + self._shifts(places) @ self._shifts(self._places).T + _LEVEL**2
+
+    def _known(self, choice: Sequence[float]) -> Any:
+        return self._across(self._places, choice) + choice[2] ** 2 * np.eye(len(self._places))
+
+    def _evidence(self, choice: Sequence[float]) -> float:
+        known = self._known(choice)
+        return -self._errors @ np.linalg.solve(known, self._errors) - np.linalg.slogdet(known)[1]
+
+
+def _improvement(mean: Any, deviation: Any, best: float) -> Any:
+    gain = (mean - best) / deviation
+    chance = 0.5 * np.vectorize(math.erfc)(-gain / math.sqrt(2))
+    return deviation * (gain * chance + np.exp(-(gain**2) / 2) / math.sqrt(2 * math.pi))
+
+
+def _kernel(positions: list[Any], places: Any, others: Any, interaction: float) -> Any:
+    kernel = np.ones((len(places), len(others)))
+    for axis, along in enumerate(positions):
+        mine, theirs = places[:, axis, None], others[None, :, axis]
+        alike = mine == theirs
+        if along is not None:
+            distance = (along[mine] - along[theirs]) / _SMOOTH_OVER
+            alike = 0.9 * np.exp(-(distance**2) / 2) + 0.1 * alike
+        kernel *= (1 + interaction * alike) / (1 + interaction)
+    return kernel
 
 
 def _positions(levels: list[Settings]) -> Any:
