@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 
 from .processes import is_alive, wait_for
 
 BIN = Path(sys.executable).parent
+FAKE = "ray.autoscaler._private.fake_multi_node.node_provider"
 # `ray start` adds no worker while Ray keeps to 127.0.0.1. Opting in through the environment would
 # make all its processes look for an outward address, so only the command itself opts in.
 RAY = [
@@ -134,8 +136,7 @@ class Autoscaling(Nodes):
         return found
 
     def _start_head(self, options, host):
-        from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID as head
-
+        head = resolve_name(f"{FAKE}:FAKE_HEAD_NODE_ID")
         kinds = {"ray.head.default": {"resources": {}, "max_workers": 0}}
         for name, kind in self._kinds.items():
             kinds[name] = kind | {"resources": kind["resources"] | {"object_store_memory": 10**8}}
@@ -143,7 +144,9 @@ class Autoscaling(Nodes):
             "cluster_name": "test",
             "max_workers": sum(kind["max_workers"] for kind in kinds.values()),
             "provider": {
-                "type": "fake_multinode",
+                # Its own type, fake_multinode, needs a file that Ray's wheel leaves out.
+                "type": "external",
+                "module": f"{FAKE}.FakeMultiNodeProvider",
                 "gcs_address": self.address,
                 "head_node_id": head,
                 "launch_multiple": self._version == 2,
