@@ -1,6 +1,6 @@
 # A sweep on a KubeRay cluster of its own: kubectl apply -f rayjob.yaml
-# Checked against the RayJob schema, but never run. Use your own image, with orchestrator and s3fs
-# installed, and your own bucket: the pods go when the job ends.
+# It needs KubeRay 1.6 or later. Checked against the RayJob schema, but never run. Use your own image,
+# with orchestrator and s3fs installed, and your own bucket: the pods go when the job ends.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -11,7 +11,9 @@ spec:
     parallel=ddp,fsdp output=s3://my-bucket/gpt
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: "2.61.0"
+    rayVersion: "2.61.0" # that of the image
+    # KubeRay makes a token and gives it to every pod. Without one, Ray 2.61 does not start.
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

@@ -238,9 +238,9 @@ def test_a_lost_node_is_survived_and_a_lost_head_is_named(signals):
 
 
 def test_the_kuberay_and_slurm_examples_are_well_formed(folder):
-    """Neither can run here."""
     manifest = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())
     name, *overrides = manifest["spec"]["entrypoint"].split()
     assert (manifest["kind"], name) == ("RayJob", "orchestrator")
+    assert manifest["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
     assert Driver(*overrides, "--cfg=job").finish() == 0
     subprocess.run([BIN / "shellcheck", "--shell=bash", ROOT / "jobs/slurm.sbatch"], check=True)
