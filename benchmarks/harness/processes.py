@@ -1,5 +1,6 @@
 """The command as a process, and waiting for what it does."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -16,10 +17,10 @@ QUICK = ["measure.warmup=1", "measure.steps=4", "measure.repeats=1"]
 class Driver:
     """The command in a process of its own, with everything that it starts marked."""
 
-    def __init__(self, *arguments, env=None, prefix=()):
+    def __init__(self, *arguments, env=None, prefix=(), command=COMMAND):
         self.mark = uuid.uuid4().hex
         self.process = subprocess.Popen(
-            [*prefix, *COMMAND, *arguments],
+            [*prefix, *command, *arguments],
             env=os.environ | {"TEST_MARK": self.mark} | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -39,6 +40,11 @@ class Driver:
             except psutil.Error:
                 continue
         return [process for process in self.seen if is_alive(process)]
+
+    def kill_all(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def finish(self):
         self.stdout, self.stderr = self.process.communicate(timeout=300)

@@ -67,7 +67,12 @@ def gated(folder):
 
 @pytest.mark.parametrize(
     ("stop", "status"),
-    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+    [
+        (signal.SIGTERM, 143),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, 129, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow),
+    ],
 )
 def test_a_stopped_sweep_leaves_no_process_and_resumes(gated, stop, status):
     driver = Driver(*arguments(6), "ray.num_cpus=2")
@@ -75,8 +80,9 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(gated, stop, status):
     assert len(driver.processes()) > 5
     second = subprocess.run([*COMMAND, *arguments(6)], capture_output=True, text=True)
     assert (second.returncode, "in use by another sweep" in second.stderr) == (2, True)
-    (os.killpg if stop == signal.SIGINT else os.kill)(driver.process.pid, stop)
+    os.killpg(driver.process.pid, stop)
     assert driver.finish() == status
+    assert stop == signal.SIGKILL or driver.stderr.endswith("resumes.\nStopped.\n"), driver.stderr
     assert "Traceback" not in driver.stderr
     wait_for(lambda: not driver.processes(), seconds=30)
 

@@ -70,7 +70,9 @@ def test_ranks_get_torchruns_variables_and_a_process_group(trials):
     for rank in (0, 1):
         found = seen(f"second-{rank}")
         wanted = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+        wanted |= {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1, "ROLE_RANK": rank, "ROLE_WORLD_SIZE": 2}
         assert {name: int(found["env"][name]) for name in wanted} == wanted
+        assert found["env"]["TORCHELASTIC_RUN_ID"] == trials["second"].id
         assert (found["world"], found["env"]["NCCL_DEBUG"]) == (2, "WARN")
     assert trials["second"].environment["backend"] == "gloo"
 

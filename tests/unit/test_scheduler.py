@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from orchestrator.cluster.node.cores import CoreClaim
 from orchestrator.cluster.ray import placement
 from orchestrator.core.spec import Spec
-from orchestrator.core.task import Finished, Outcome, Placed, Task
+from orchestrator.core.task import Failure, Finished, Outcome, Placed, Task
 from orchestrator.driver.scheduler import Request, Scheduler
 
 
@@ -64,6 +64,31 @@ def test_trials_run_side_by_side_but_never_on_a_compilers_cores(oversubscribed):
     with_compiler = [len(tasks) for tasks in cluster.history if any(t.spec.compiles for t in tasks)]
     assert max(map(len, cluster.history)) == (2 if oversubscribed else 4)
     assert max(with_compiler) == (1 if oversubscribed else 4)
+
+
+class ShortOfMemory(FourCpus):
+    """Trial 0 fills the node, which ends every run that is there with it."""
+
+    def next_event(self):
+        event = super().next_event()
+        together = [tasks for tasks in self.history[self.since :] if task(0) in tasks]
+        if isinstance(event, Finished) and any(event.task in tasks for tasks in together):
+            event.outcome.failure = Failure("oom", "the node ran out of memory", retry=True)
+        if not self.running:
+            self.since = len(self.history)
+        return event
+
+    since = 0
+
+
+@given(st.integers())
+def test_only_the_trial_that_runs_out_of_memory_alone_is_blamed(seed):
+    def trial(n):
+        outcome = yield Request(task(n))
+        return n, outcome.failure and outcome.failure.status, outcome.retries
+
+    ended = run(ShortOfMemory(seed), map(trial, range(3)))
+    assert sorted(ended) == [(0, "oom", 1), (1, None, 1), (2, None, 1)]
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 20))
