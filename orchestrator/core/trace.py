@@ -128,15 +128,19 @@ class Trace(TypedDict):
     derivatives: int
     # Why no further cut is possible, if cuts were looked for.
     obstacle: str | None
+    # That which a script has chosen itself.
+    own_precision: str | None
     notes: list[str]
+
+
+def restored_work(sent: Any) -> Work:
+    kernels, messages = starmap(Kernel, sent["kernels"]), starmap(Message, sent["messages"])
+    return Work(kernels=list(kernels), messages=list(messages), views=sent["views"])
 
 
 def restored(sent: Any) -> Trace:
     """With its named tuples again."""
-
-    def work(each: Any) -> Work:
-        kernels, messages = starmap(Kernel, each["kernels"]), starmap(Message, each["messages"])
-        return Work(kernels=list(kernels), messages=list(messages), views=each["views"])
+    work = restored_work
 
     def passes(each: Any) -> Passes:
         return Passes(

@@ -74,7 +74,8 @@ def estimate(point: Point, traces: Traces, target: Target) -> Trial:
         metrics["predicted_reserved_bytes"] = step.reserved_bytes(target.gpu)
     metrics["fits"], shortage = _fits(spec, step, target, notes)
     if times := _times(spec, step, metrics, target, notes):
-        metrics |= times | _answers(spec, metrics, times["predicted_step_time_s"], target, notes)
+        as_run = replace(spec, precision=whole["own_precision"] or spec.precision)
+        metrics |= times | _answers(as_run, metrics, times["predicted_step_time_s"], target, notes)
     status: Any = "oom" if shortage else "ok"
     return replace(trial, status=status, error=shortage, metrics=metrics, notes=notes)
 

@@ -71,7 +71,8 @@ class Strategy:
             ranks_per_node=spec.nodes and spec.world_size // spec.nodes,
             threads=spec.cpus_per_rank or 1,
             keeps_all_in_flight=options.schedule == "gpipe",
-            checkpointing=trains and spec.checkpointing,
+            # A script's trace has it already.
+            checkpointing=trains and spec.kind != "script" and spec.checkpointing,
             shards_parameters=sharding.shards_parameters,
             # In a stage each block is an outermost module, and those keep their weights.
             reshards=options.reshard and stages == 1,

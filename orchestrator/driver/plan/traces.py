@@ -39,7 +39,7 @@ def subject_of(spec: Spec) -> Spec:
         max_memory=None,
     )
     if spec.kind == "script":
-        return replace(subject, checkpointing=False)
+        return subject
     usual = ParallelOptions()
     split = {k: v for k, v in spec.parallel.items() if k in _SPLITTING and v != getattr(usual, k)}
     return replace(

@@ -36,6 +36,8 @@ _MAP_NORESERVE = 0x4000
 # The most elements of a result that is computed: floats, and indices or masks.
 _MOST_FLOATS, _MOST_OTHERS = 2**16, 2**24
 _IN_PLACE_ON_MANY = re.compile(r"aten::_(foreach|fused)_\w+_$")
+# A loss scaler's, which is taken to find none.
+_LOOKS_FOR_OVERFLOW = "aten::_amp_foreach_non_finite_check_and_unscale_"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCALARS = (bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -68,8 +70,10 @@ class _Outcome(NamedTuple):
 class Hollow(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_real_group: bool = False) -> None:
+        """A script may set up a group of one rank, whose collectives have to run."""
         super().__init__()
+        self._has_real_group = has_real_group
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         region = torch.frombuffer(mmap.mmap(-1, _REGION_BYTES, flags), dtype=torch.uint8)
         self._region, self._starts = region.untyped_storage(), count(0, 64)
@@ -86,6 +90,8 @@ class Hollow(TorchDispatchMode):
             return NotImplemented  # the subclass runs it as plain operators, which come back here
         if isinstance(op, OpOverload) and only_views(op):
             return args[0] if name_of(op).endswith("wait_tensor") else op(*args, **kwargs)
+        if self._has_real_group and _serves_a_group(op, kwargs):
+            return op(*args, **kwargs)
         if op is torch.ops.aten.index.Tensor:
             args = (args[0], self.guesses.positions(args[1]))
         tensors = operands(args, kwargs)
@@ -95,7 +101,8 @@ class Hollow(TorchDispatchMode):
             return self.guesses.follow(op(*args, **kwargs), tensors)
         if outcome.is_discrete and self.guesses.stands_in_for(op, tensors):
             return self.guesses.run(op, args, kwargs, tensors, decides=False)
-        for tensor in written_by(op, args, kwargs) if isinstance(op, OpOverload) else ():
+        spoils = isinstance(op, OpOverload) and name_of(op) != _LOOKS_FOR_OVERFLOW
+        for tensor in written_by(op, args, kwargs) if spoils else ():
             setattr(tensor.untyped_storage(), HOLLOW, True)
         leaves = [
             self._tensor(leaf)
@@ -167,6 +174,13 @@ def _computes_cheaply(op: Any) -> bool:
     if not isinstance(op, OpOverload) or registry.has_formula(op) or registry.is_heavy(op):
         return False
     return "c10d" not in op.namespace and name_of(op) != "aten::empty"
+
+
+def _serves_a_group(op: Any, kwargs: dict[str, Any]) -> bool:
+    """A collective, or making the integers in which ranks tell one another sizes."""
+    if op is torch.ops.aten.empty.memory_format:
+        return not (kwargs.get("dtype") or torch.float32).is_floating_point
+    return "c10d" in op.namespace
 
 
 def _form(tensor: Tensor) -> Form:

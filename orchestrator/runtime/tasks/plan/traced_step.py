@@ -1,4 +1,4 @@
-"""One step's `Trace`, from a workload or a script."""
+"""One step's `Trace`, from the operators that a workload ran."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -73,24 +73,11 @@ class TracedStep:
         }
         states = {w: state for each in optimizers for w, state in each.state.items()}
         weights = [
-            Weight(
-                local(p).numel(),
-                len(local(p)) if p.dim() else 1,
-                p.element_size(),
-                held.get(p, p).element_size(),
-                p in self._trained,
-                sum(t.nbytes for t in operands([], states.get(held.get(p, p), {}))),
-                owners.get(p),
-                p in partial,
+            weight_of(p, held.get(p, p), states, is_trained=p in self._trained)._replace(
+                block=owners.get(p), is_partial=p in partial
             )
             for p in self._parameters
         ]
-        notes = uncounted_note(count.uncounted)
-        if guessed_at:
-            notes.append(
-                f"{guessed_at} goes by values that a plan does not have; random ones stood in, so "
-                "routing is taken to be even"
-            )
         return Trace(
             units=[unit for _, unit in units.values()],
             calls=calls,
@@ -105,7 +92,8 @@ class TracedStep:
             flops={kind: getattr(count, kind) for kind in ("model", "executed", "elementwise")},
             derivatives=self.tracer.derivatives,
             obstacle=None,
-            notes=notes,
+            own_precision=None,
+            notes=_assumptions(self.tracer, guessed_at),
         )
 
     def _begin(self, block: int | None, may_cut: bool) -> None:
@@ -113,12 +101,43 @@ class TracedStep:
         self.tracer.begin_call()
 
 
+def weight_of(
+    parameter: Tensor, held: Tensor, states: Mapping[Tensor, Any], *, is_trained: bool
+) -> Weight:
+    return Weight(
+        elements=local(parameter).numel(),
+        rows=len(local(parameter)) if parameter.dim() else 1,
+        size=parameter.element_size(),
+        built_size=held.element_size(),
+        is_trained=is_trained,
+        state=sum(tensor.nbytes for tensor in operands([], states.get(held, {}))),
+        block=None,
+        is_partial=False,
+    )
+
+
+def _assumptions(tracer: Tracer, guessed_at: str | None) -> list[str]:
+    notes = uncounted_note(tracer.count.uncounted)
+    if guessed_at:
+        notes.append(
+            f"{guessed_at} goes by values that a plan does not have; random ones stood in, so any "
+            "routing is taken to be even"
+        )
+    return notes
+
+
+def group_as_on_a_gpu(optimizers: Sequence[Optimizer]) -> None:
+    """Torch's default there takes many weights at once, with larger temporaries."""
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+
+
 def trace_update(optimizers: Sequence[Optimizer], spec: Spec) -> Update:
     """Of weights that have their gradients. The optimizers have their state afterwards."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    for group in groups if spec.on_gpus else []:
-        if group.get("foreach", False) is None and not group.get("fused"):
-            group["foreach"] = True  # torch's default there, with larger temporaries
+    if spec.on_gpus:
+        group_as_on_a_gpu(optimizers)
     for optimizer in optimizers:
         if not optimizer.state:
             optimizer.step()

@@ -64,10 +64,13 @@ class Op:
     is_costly: bool = False
     draws: bool = False
     sums_gradients: bool = False
+    # Whether it lies outside what a compiler is given.
+    is_opaque: bool = False
 
     @property
     def can_fuse(self) -> bool:
-        return self.message is None and (self.kernel is None or self.kernel.kind == MEMORY)
+        is_light = self.kernel is None or self.kernel.kind == MEMORY
+        return is_light and self.message is None and not self.is_opaque
 
 
 class Tracer(Counter):
@@ -94,8 +97,12 @@ class Tracer(Counter):
         storage = (tensor if tensor.layout == torch.strided else _values(tensor)).untyped_storage()
         if (key := id(storage)) not in self._buffers:
             watch = weakref.ref(storage, lambda _: self._free(key))
-            self._buffers[key] = Buffer(storage.nbytes(), born), watch
+            self._buffers[key] = Buffer(0 if tensor.is_meta else storage.nbytes(), born), watch
         return self._buffers[key][0]
+
+    def hold(self, tensors: list[Tensor]) -> None:
+        """Counts tensors that were made before the trace began."""
+        self._touching([], tensors)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_faking():
@@ -141,7 +148,7 @@ class Tracer(Counter):
             self.buffer(made[0]).is_cast_weight = torch.is_autocast_cache_enabled()
 
     def _touching(self, read: list[Tensor], written: list[Tensor]) -> Op:
-        self._follow_backward()
+        self.follow_backward()
         op = Op(self._call, self.is_backward)
         for touched, tensors in ((op.reads, read), (op.writes, written)):
             for tensor in tensors:
@@ -150,7 +157,7 @@ class Tracer(Counter):
         self.ops.append(op)
         return op
 
-    def _follow_backward(self) -> None:
+    def follow_backward(self) -> None:
         """Autograd runs later nodes first, so backward passes through the calls in reverse."""
         if (node := running_backward_node()) is None:
             return

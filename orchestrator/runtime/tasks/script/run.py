@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,9 @@ from orchestrator.runtime.backend.torch_private import run_exit_handlers
 from orchestrator.runtime.script.loop import Loop, Observer
 from orchestrator.runtime.script.running import run_as_main
 from orchestrator.runtime.script.settings import Settings
+from orchestrator.runtime.tasks.plan.gpu_kernels import GpuKernels
+from orchestrator.runtime.tasks.plan.hollow import Hollow
+from orchestrator.runtime.tasks.plan.script import ScriptTrace
 from orchestrator.runtime.tasks.script.harmless import shield
 from orchestrator.runtime.tasks.script.losses import Losses
 from orchestrator.runtime.tasks.script.measure import Measurement
@@ -41,7 +45,7 @@ class ScriptRun:
 
     def __init__(self, launch: Launch, end: End) -> None:
         task, self._launch, self._end = launch.task, launch, end
-        self._spec = spec = task.spec
+        self._spec = spec = task.subject or task.spec
         script, self._rank = TrainingScript.of(spec), int(launch.env["RANK"])
         self._invocation = script.invocation(spec, os.environ)
         is_last = (task.kind, task.repeat) == ("measure", spec.measure.repeats - 1)
@@ -52,9 +56,13 @@ class ScriptRun:
         self._losses = Losses(self._on_backward)
         self._ranks = Ranks(spec, self._invocation, self._refuse)
         self._timeline = Timeline(self._after_step)
-        self._task: Measurement | Curve
+        self._task: Measurement | Curve | ScriptTrace
         observer: Observer = self._timeline
-        if task.kind == "measure":
+        self._modes: list[AbstractContextManager[Any]] = []
+        if task.kind == "plan":
+            self._modes = [*[GpuKernels()] * spec.on_gpus, Hollow(has_real_group=True)]
+            self._task = ScriptTrace(spec, self._settings, self._timeline)
+        elif task.kind == "measure":
             self._task = Measurement(task, self._settings, self._losses, self._timeline)
         else:
             kind = Curve if task.kind == "curve" else Probe
@@ -71,7 +79,10 @@ class ScriptRun:
         self._loop.install()
         self._losses.install()
         try:
-            self._run_script()
+            with ExitStack() as stack:
+                for mode in self._modes:
+                    stack.enter_context(mode)
+                self._run_script()
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 self._fail(error)
@@ -132,7 +143,7 @@ class ScriptRun:
 
     def _check_device(self) -> None:
         kind = self._settings.device.type
-        if kind != self._spec.device:
+        if kind != self._spec.device and not isinstance(self._task, ScriptTrace):
             self._refuse(f"the script trains on {kind}, not {self._spec.device}; set device={kind}")
 
     def _too_early(self) -> str:
