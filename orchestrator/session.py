@@ -115,12 +115,12 @@ def _study(grid: Grid) -> Study:
     return Study(redact(grid.command), objectives, grid.config.tune.limits)
 
 
-def examine_cluster(grid: Grid) -> Checkup:
+def examine_cluster(grid: Grid, *, measures: bool = False) -> Checkup:
     with (
         tempfile.TemporaryDirectory() as folder,
         _cluster(grid, Path(folder, "ray.log")) as cluster,
     ):
-        return examine(cluster, grid.points[0].spec)
+        return examine(cluster, grid.points[0].spec, measures=measures)
 
 
 def _cluster(grid: Grid, log: Path) -> AbstractContextManager[Cluster]:

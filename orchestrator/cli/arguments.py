@@ -27,6 +27,7 @@ Read results:
 
 Use a cluster:
   orchestrator doctor [ray.address=HOST:PORT]                   check it, or this machine
+  orchestrator doctor --out FILE                                also measure it, for plan.hardware
   orchestrator submit --address URL [--no-wait] -- KEY=A,B ...  run a sweep as a Ray job
   orchestrator job status|attach|fetch|stop DIR                 follow that job
 

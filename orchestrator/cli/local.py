@@ -1,9 +1,12 @@
 """The commands whose driver is this process. A typo is answered before the driver is imported."""
 
+import argparse
 import sys
+from pathlib import Path
 
 from orchestrator.cli.arguments import read_grid, with_script
 from orchestrator.cli.output import conclude, output_flags, show
+from orchestrator.core.errors import ConfigError
 from orchestrator.core.units import printable
 from orchestrator.jobs import inside
 
@@ -46,12 +49,21 @@ def plan(arguments: list[str]) -> int:
 
 
 def doctor(arguments: list[str]) -> int:
-    grid = read_grid(arguments)
+    flags = argparse.ArgumentParser("orchestrator doctor", add_help=False, allow_abbrev=False)
+    flags.add_argument("--out", metavar="FILE", type=Path)
+    options, rest = flags.parse_known_args(arguments)
+    grid = read_grid(rest)
     if grid is None:
         return 0
+    if options.out and not options.out.parent.is_dir():
+        raise ConfigError(f"--out {options.out}: there is no folder {options.out.parent}")
     from orchestrator import session
+    from orchestrator.config.hardware import write_hardware
     from orchestrator.driver.doctor import checkup_text
 
-    checkup = session.examine_cluster(grid)
+    checkup = session.examine_cluster(grid, measures=bool(options.out))
     print(printable(checkup_text(checkup)), end="")
+    if checkup.hardware:
+        write_hardware(checkup.hardware, options.out)
+        print(printable(f"To plan for this hardware: plan.hardware={options.out}"))
     return 1 if checkup.problems else 0

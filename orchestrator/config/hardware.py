@@ -29,8 +29,17 @@ def read_hardware(name: str) -> Hardware:
         raise ConfigError(f"plan.hardware={name}: {' '.join(str(error).split())}") from None
 
 
-def hardware_yaml(hardware: Hardware) -> str:
-    return "# orchestrator plan plan.hardware=THIS_FILE\n" + OmegaConf.to_yaml(asdict(hardware))
+def write_hardware(hardware: Hardware, path: Path) -> None:
+    try:
+        path.write_text(yaml.safe_dump(_rounded(asdict(hardware)), sort_keys=False), "utf-8")
+    except OSError as error:
+        raise ConfigError(f"--out {path}: {error.strerror}") from None
+
+
+def _rounded(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def _hardware(content: object, stem: str) -> Hardware:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-_DRIVER_AND_CONTEXT_MIB = 1024
+# The driver's and the context's.
+CONTEXT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -50,4 +51,4 @@ def by_device_name(name: str) -> Gpu | None:
 
 def capacity_bytes(gpu: Gpu) -> int:
     """What is left for tensors."""
-    return (gpu.memory_mib - _DRIVER_AND_CONTEXT_MIB) * 2**20
+    return gpu.memory_mib * 2**20 - CONTEXT_BYTES

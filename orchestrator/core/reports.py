@@ -2,7 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
-from orchestrator.core.trace import Trace
+from orchestrator.core.trace import Trace, Work
 
 
 class TimedReport(TypedDict):
@@ -163,4 +163,25 @@ class PlanReport(TypedDict):
     traces: list[Trace | dict[str, Any]]
 
 
-Report = TimedReport | VerifyReport | CurveReport | MasksReport | PlanReport
+class TimedWork(TypedDict):
+    work: Work
+    seconds: float
+
+
+class RatesReport(TypedDict, total=False):
+    """A rank that is alone gives all but the last."""
+
+    device: str
+    memory: int
+    multiprocessors: int
+    # Peaks: by precision, and of the memory.
+    flops: dict[str, float]
+    bandwidth: float
+    # That of the kernels.
+    precision: str
+    kernels: list[TimedWork]
+    # Bytes, and their seconds.
+    all_reduce: list[tuple[int, float]]
+
+
+Report = TimedReport | VerifyReport | CurveReport | MasksReport | PlanReport | RatesReport

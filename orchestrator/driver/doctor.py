@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.core import units
+from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.hardware import Hardware
 from orchestrator.core.options import DEVICES
 from orchestrator.core.spec import COLLECTIVES, Measure, Spec
 from orchestrator.core.task import Cluster, Task
+from orchestrator.driver.plan.survey import survey
 from orchestrator.driver.scheduler import Request, Scheduler, Script
 from orchestrator.driver.trial.timing import run_of
 
@@ -20,9 +23,10 @@ class Checkup:
     machines: list[dict[str, Any]]
     findings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    hardware: Hardware | None = None
 
 
-def examine(cluster: Cluster, spec: Spec) -> Checkup:
+def examine(cluster: Cluster, spec: Spec, *, measures: bool = False) -> Checkup:
     machines = cluster.machines
     checkup = Checkup(machines)
     for name in _MUST_AGREE:
@@ -55,6 +59,13 @@ def examine(cluster: Cluster, spec: Spec) -> Checkup:
             scripts.append(_all_reduce(gang))
     for passed, text in Scheduler[tuple[bool, str]](cluster, lambda event: None).run(scripts):
         (checkup.findings if passed else checkup.problems).append(text)
+    if measures:
+        scheduler = Scheduler[tuple[Hardware, list[str]]](cluster, lambda event: None)
+        try:
+            ((checkup.hardware, gaps),) = scheduler.run([survey(machines, spec)])
+            checkup.findings += gaps
+        except OrchestratorError as error:
+            checkup.problems.append(str(error))
     return checkup
 
 

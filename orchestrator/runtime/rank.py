@@ -22,6 +22,7 @@ from orchestrator.runtime.tasks.collectives import measure_collective
 from orchestrator.runtime.tasks.command import run_command
 from orchestrator.runtime.tasks.measure import measure
 from orchestrator.runtime.tasks.plan.plan import plan
+from orchestrator.runtime.tasks.rates import rates
 from orchestrator.runtime.tasks.script.run import ScriptRun
 from orchestrator.runtime.tasks.verify.curve import curve
 from orchestrator.runtime.tasks.verify.masks import list_masks
@@ -32,6 +33,7 @@ _CHECKS: dict[str, Callable[[Task, torch.device], Report]] = {
     "reference": probe,
     "curve": curve,
     "masks": list_masks,
+    "rates": rates,
 }
 # Once in the fork server, as it imports the libraries, and not in every rank.
 libraries.providers()
@@ -89,12 +91,12 @@ def _in_gang(task: Task, rendezvous: int | None, started: float) -> Report:
     report: Report
     with pacer() if wants_pace(task) else contextlib.nullcontext() as pace:
         device = distributed.join(task.spec, rendezvous)
-        if task.spec.kind == "collectives":
-            report = measure_collective(task.spec, device)
-        elif task.kind == "measure":
-            report = measure(task, device, started, pace)
-        else:
+        if task.kind != "measure":
             report = _CHECKS[task.kind](task, device)
+        elif task.spec.kind == "collectives":
+            report = measure_collective(task.spec, device)
+        else:
+            report = measure(task, device, started, pace)
     # No rank may leave while another needs it. The group is not destroyed: the process exits,
     # and tearing NCCL down under a live CUDA graph hangs.
     distributed.barrier(device)
