@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.core.errors import ConfigError, OrchestratorError
     from orchestrator.core.trial import Trial
     from orchestrator.core.workload import Workload
+    from orchestrator.remote import Job
     from orchestrator.report.results import Results
     from orchestrator.runtime.flops.counter import count_flops
     from orchestrator.runtime.flops.registry import register_flops
@@ -27,10 +28,12 @@ if TYPE_CHECKING:
         shard_map,
     )
     from orchestrator.session import load
+    from orchestrator.submission import submit
     from orchestrator.winner import apply, build_step
 
 __all__ = [
     "ConfigError",
+    "Job",
     "OrchestratorError",
     "P",
     "Results",
@@ -52,6 +55,7 @@ __all__ = [
     "register_flops",
     "run",
     "shard_map",
+    "submit",
     "sweep",
     "tune",
 ]
@@ -61,6 +65,7 @@ _HOMES = {
     "core.errors": ("ConfigError", "OrchestratorError"),
     "core.trial": ("Trial",),
     "core.workload": ("Workload",),
+    "remote": ("Job",),
     "report.results": ("Results",),
     "runtime.own_loop.capture_step": ("capture_step",),
     "runtime.flops.counter": ("count_flops",),
@@ -77,6 +82,7 @@ _HOMES = {
     ),
     "runtime.instruments.modules": ("profile_model",),
     "session": ("load",),
+    "submission": ("submit",),
     "winner": ("apply", "build_step"),
 }
 

@@ -1,12 +1,11 @@
 """The Python API: from a list of overrides to results."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.composer import composer
 from orchestrator.config.grid import Grid, build_grid
-from orchestrator.config.python_values import Overrides, lines_of, naming
+from orchestrator.config.python_values import Overrides, lines_for
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.trial import Trial
 from orchestrator.core.workload import Workload
@@ -90,9 +89,4 @@ def _grid(
     search: bool = False,
 ) -> Grid:
     with composer([folder] if folder else [], name) as source:
-        lines = lines_of(overrides, source, has_function=workload is not None)
-        if workload is not None:
-            if any(re.match(r"\+*workload(\._target_)?=", line) for line in lines):
-                raise ConfigError("the overrides name a workload, and so does workload=; keep one")
-            lines = [*naming(workload), *lines]
-        return build_grid(source, lines, search=search)
+        return build_grid(source, lines_for(overrides, source, workload), search=search)

@@ -22,8 +22,7 @@ from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.store import results_folder
 from orchestrator.driver.store.object_store import ObjectStore, is_uri
 from orchestrator.host.redaction import redact
-from orchestrator.jobs import inside
-from orchestrator.jobs.wire import LogMirror
+from orchestrator.jobs import inside, wire
 from orchestrator.report import sinks
 from orchestrator.report.formats import as_html
 from orchestrator.report.progress import showing_progress
@@ -77,8 +76,18 @@ def run_grid(grid: Grid, *, quiet: bool) -> Results:
             everything = results_folder.flag_outdated((campaign.stored | campaign.trials).values())
             write_report(writer, Results(everything, output, study))
         origin = writer.origin()
-    sinks.send(results, asdict(grid.config.track), warn, origin)
+    _track(results, asdict(grid.config.track), origin)
     return results
+
+
+def _track(results: Results, targets: dict[str, str | None], origin: str) -> None:
+    if not inside.was_submitted():
+        sinks.send(results, sinks.anchored(targets, inside.lasting("")), warn, origin)
+        return
+    # The submitter writes the others, and any that fail here.
+    servers = {name: to for name, to in targets.items() if to and not sinks.is_local(to)}
+    written = sinks.send(results, servers, lambda m: warn(f"{m}; the submitter will try"), origin)
+    wire.sender().end(written)
 
 
 def write_report(writer: results_folder.Writer, results: Results) -> None:
@@ -140,11 +149,11 @@ def _writing(output: str | Path) -> Iterator[results_folder.Writer]:
             objects.file(results_folder.MANIFEST, (folder / results_folder.MANIFEST).read_bytes())
             writer.mirrors.append(objects)
             if inside.was_submitted():
-                writer.mirrors.append(LogMirror())
+                writer.mirrors.append(wire.sender())
             yield writer
     elif inside.was_submitted():
         with inside.seeded_folder() as folder, results_folder.writing(folder) as writer:
-            writer.mirrors.append(LogMirror())
+            writer.mirrors.append(wire.sender())
             yield writer
     else:
         with results_folder.writing(output) as writer:

@@ -51,11 +51,7 @@ class UserFiles(ConfigSource):
         is_experiment = config_path.startswith("experiment/")
         if is_experiment and not text.strip():
             raise ConfigError(f"{file} is empty")
-        try:
-            _check_size(file, yaml.compose(text, yaml.SafeLoader))
-            config = OmegaConf.create(text if text.strip() else "{}")
-        except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-            raise ConfigError(f"{file}{_explain(error, text)}") from None
+        config = _parse(file, text)
         # An experiment can mean nothing but the global package.
         usual = "_global_" if is_experiment else None
         package = stated[1] if (stated := _PACKAGE.search(text)) else usual
@@ -66,6 +62,22 @@ class UserFiles(ConfigSource):
         stem = path.stem if path.suffix.lower() in _ENDINGS else path.name
         endings = [*_ENDINGS, *map(str.upper, _ENDINGS)]
         return tuple(file for end in endings if (file := path.parent / (stem + end)).is_file())
+
+
+def read_mapping(file: Path) -> Any:
+    """A YAML file that is no Hydra config, as plain data."""
+    try:
+        return OmegaConf.to_container(_parse(file, _read(file)))
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}") from None
+
+
+def _parse(file: Path, text: str) -> Any:
+    try:
+        _check_size(file, yaml.compose(text, yaml.SafeLoader))
+        return OmegaConf.create(text if text.strip() else "{}")
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise ConfigError(f"{file}{_explain(error, text)}") from None
 
 
 def _read(file: Path) -> str:

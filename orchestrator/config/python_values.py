@@ -26,6 +26,17 @@ _TAKE_LISTS = ("parallel.rules", "tune.objective", "workload.command", "zip", "s
 _BY_CHANCE = re.compile(rb"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}|ipykernel_\d+")
 
 
+def lines_for(
+    overrides: Overrides, composer: Composer, workload: Callable[..., Any] | None
+) -> list[str]:
+    lines = lines_of(overrides, composer, has_function=workload is not None)
+    if workload is None:
+        return lines
+    if any(re.match(r"\+*workload(\._target_)?=", line) for line in lines):
+        raise ConfigError("the overrides name a workload, and so does workload=; keep one")
+    return [*naming(workload), *lines]
+
+
 def lines_of(overrides: Overrides, composer: Composer, *, has_function: bool) -> list[str]:
     if isinstance(overrides, DictConfig):
         overrides = cast(Any, OmegaConf.to_container(overrides, resolve=True))

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
@@ -37,6 +37,12 @@ def known() -> dict[str, str]:
 
 def adopt(names: dict[str, str]) -> None:
     _learned.update(names | _learned)
+
+
+def variables_in(texts: Sequence[str]) -> dict[str, str]:
+    """The environment's secrets that these texts hold, by name."""
+    variables = _redactor().variables.items()
+    return {name: value for value, name in variables if any(value in text for text in texts)}
 
 
 def redact(data: Any) -> Any:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 # Set by `orchestrator submit`: the shipped folder that holds the results so far.
 SEED_VARIABLE = "ORCHESTRATOR_SUBMITTED"
+# Where Ray's own `ray job` looks for the cluster, in that order.
+ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 _KEPT_UNDER = "orchestrator-runs"
 
 
@@ -29,7 +31,8 @@ def own_working_folder() -> Iterator[None]:
         yield
         return
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as own:
-        shutil.copytree(shared, own, dirs_exist_ok=True)
+        # `uv run` makes its environment there.
+        shutil.copytree(shared, own, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".venv"))
         os.chdir(own)
         try:
             yield
@@ -43,7 +46,7 @@ def _in_a_job() -> bool:
 
 @contextmanager
 def seeded_folder() -> Iterator[Path]:
-    """A submitted job's results live in its log, so its folder need not last."""
+    """A submitted job's results are sent home, so its folder need not last."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as folder:
         if (seed := Path(os.environ[SEED_VARIABLE])).is_dir():
             shutil.copytree(seed, folder, dirs_exist_ok=True)

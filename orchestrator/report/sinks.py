@@ -4,7 +4,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,25 +25,50 @@ _MLFLOW_DEFAULTS = {
     "MLFLOW_LOGGING_LEVEL": "WARNING",
 }
 _LONGEST_PARAMETER = 6000
+# `databricks` is MLflow's name for that service.
+_IN_A_FILE = re.compile(r"(?P<scheme>sqlite:///|file:(?://)?|(?!.*://|databricks$))(?P<path>.+)")
+_ON_LOOPBACK = re.compile(r"[\w+]+://([^/@]*@)?(localhost|127\.[\d.]+|\[::1\])([:/]|$)")
+
+
+def anchored(targets: Mapping[str, str | None], folder: Path) -> dict[str, str]:
+    """Those that are named, with each relative path taken from `folder`."""
+    found = {}
+    for name, target in targets.items():
+        if target and (match := _IN_A_FILE.fullmatch(target)):
+            found[name] = match["scheme"] + (folder / Path(match["path"]).expanduser()).as_posix()
+        elif target:
+            found[name] = target
+    return found
+
+
+def is_local(target: str) -> bool:
+    """Whether it means something else on another machine."""
+    return bool(_IN_A_FILE.fullmatch(target) or _ON_LOOPBACK.match(target))
 
 
 def send(
-    results: Ranked, targets: dict[str, str | None], warn: Callable[[str], None], origin: str = ""
-) -> None:
-    """A tracker that fails costs a warning: the results are stored already.
+    results: Ranked,
+    targets: Mapping[str, str | None],
+    warn: Callable[[str], None],
+    origin: str = "",
+) -> list[str]:
+    """Returns the trackers written. One that fails costs a warning: the rows are stored already.
 
     `origin` tells their folder from others of its name.
     """
+    written = []
     to_mlflow = partial(_to_mlflow, origin=origin or digest(str(results.output)))
     for name, sink in (("mlflow", to_mlflow), ("tensorboard", _to_tensorboard)):
         try:
             if target := targets.get(name):
                 sink(results, target)
+                written.append(name)
         except Exception as error:  # each has errors of its own
             cause = (redact(str(error)) or type(error).__name__).splitlines()[0]
             lacks_ours = isinstance(error, ImportError) and error.name
             hint = "; install the extra `track`" if lacks_ours else ""
             warn(f"warning: track.{name} was not written: {cause}{hint}")
+    return written
 
 
 def _to_mlflow(results: Ranked, uri: str, origin: str) -> None:

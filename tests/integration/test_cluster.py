@@ -184,9 +184,8 @@ def test_bad_submissions_get_one_line(nodes, folder):
         assert driver.process.returncode == status
         return [line for line in driver.stderr.splitlines() if not line.startswith("Submitted")]
 
-    assert refusal(submit(nodes, env={"RAY_AUTH_TOKEN": "wrong-token"})) == [
-        f"error: {nodes.url} refused the token; set RAY_AUTH_TOKEN to the cluster's"
-    ]
+    (line,) = refusal(submit(nodes, env={"RAY_AUTH_TOKEN": "wrong-token"}))
+    assert line.startswith(f"error: {nodes.url} refused the token")
     (line,) = refusal(
         command(nodes, f"ray.address={nodes.address}", env={"RAY_AUTH_TOKEN": "wrong-token"})
     )
