@@ -21,6 +21,7 @@ from orchestrator.driver.search.grid import run_sweep
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.store import results_folder
 from orchestrator.driver.store.object_store import ObjectStore, is_uri
+from orchestrator.host.machine import require_linux
 from orchestrator.host.redaction import redact
 from orchestrator.jobs import inside, wire
 from orchestrator.report import sinks
@@ -133,6 +134,7 @@ def examine_cluster(grid: Grid, *, measures: bool = False) -> Checkup:
 
 
 def _cluster(grid: Grid, log: Path) -> AbstractContextManager[Cluster]:
+    require_linux()
     # Imported here, so that a typo is answered before Ray loads.
     from orchestrator.cluster.ray.cluster import open_cluster
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from orchestrator.core.errors import ClusterError
 from orchestrator.host import libraries
 
 # The fields that make two machines interchangeable for a result.
@@ -32,6 +34,11 @@ def describe() -> dict[str, Any]:
         "orchestrator": version_of("ray-torch-orchestrator"),
         "libraries": libraries.installed(),
     }
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise ClusterError("trials run only on Linux; from here, use `orchestrator submit`")
 
 
 def machine_type(machine: dict[str, Any]) -> tuple[Any, ...]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.core.errors import ClusterError
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Launch, Task
 from orchestrator.host.fingerprints import is_users
+from orchestrator.host.machine import require_linux
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Workspace:
 
     @classmethod
     def here(cls, specs: Sequence[Spec], env: dict[str, str]) -> "Workspace":
-        if sys.platform != "linux":
-            raise ClusterError("trials run only on Linux; from here, use `orchestrator submit`")
+        require_linux()
         preload = []
         if any(spec.compiles for spec in specs):
             preload.append("orchestrator.runtime.backend.inductor:preload")
