@@ -5,13 +5,10 @@ import os
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.units import size
-
-if TYPE_CHECKING:
-    from pathspec import PathSpec
 
 MOST_BYTES = 200 * 2**20
 IGNORE_FILE = ".rayignore"
@@ -25,15 +22,26 @@ class _Ignored(NamedTuple):
     """One file's patterns. As in Ray, no file can take back what another leaves out."""
 
     under: Path
-    patterns: "PathSpec"
+    patterns: list[Any]
 
     def covers(self, path: Path, *, is_folder: bool) -> bool:
         name = path.relative_to(self.under).as_posix()
-        if self.patterns.match_file(name):
+        if self._leaves_out(name):
             return True
         # `data/` matches only what is inside, and Ray lets a later `!` take some of that back.
-        takes_back = any(pattern.include is False for pattern in self.patterns.patterns)
-        return is_folder and not takes_back and self.patterns.match_file(f"{name}/")
+        takes_back = not all(pattern.include for pattern in self.patterns)
+        return is_folder and not takes_back and self._leaves_out(f"{name}/")
+
+    def _leaves_out(self, name: str) -> bool:
+        """The last pattern that matches decides."""
+        for pattern in reversed(self.patterns):
+            if found := pattern.match_file(name):
+                # `!conf` takes back that folder, and not a file in it that is ignored by name.
+                text = pattern.pattern
+                is_exact = text.endswith("/*") or not (pattern.include or text.endswith("/"))
+                if not (is_exact and found.match.groupdict().get("ps_d")):
+                    return bool(pattern.include)
+        return False
 
 
 def identity(folder: Path) -> list[tuple[int, int]] | None:
@@ -119,11 +127,11 @@ def _ignore_files(folder: Path) -> Iterator[_Ignored]:
             yield _Ignored(folder, _patterns(text.splitlines(), str(file)))
 
 
-def _patterns(lines: Sequence[str], source: str) -> "PathSpec":
-    from pathspec import GitIgnoreSpec, PathSpec
+def _patterns(lines: Sequence[str], source: str) -> list[Any]:
+    from pathspec import GitIgnoreSpec
 
     try:
-        # Git's patterns, of which simply the last that matches decides.
-        return PathSpec(GitIgnoreSpec.from_lines(line.strip() for line in lines).patterns)
+        patterns = GitIgnoreSpec.from_lines(line.strip() for line in lines).patterns
+        return [pattern for pattern in patterns if pattern.include is not None]
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from None
