@@ -33,7 +33,7 @@ from orchestrator.config.files import UserFiles
 from orchestrator.config.measure import mark_defaults
 from orchestrator.config.schema import BUILT_IN, Config
 from orchestrator.core.errors import ConfigError, closest, suggest
-from orchestrator.host.redaction import redact
+from orchestrator.host.redaction import learn, redact
 
 PRIMARY = "orchestrator"
 
@@ -90,6 +90,8 @@ class Composer:
         try:
             return self._parser.parse_overrides([line])[0]
         except HydraException as error:
+            key, _, value = line.partition("=")
+            learn({key: value})
             cause = str(error).splitlines()[0]
             raise ConfigError(
                 f"cannot read the override '{line}': {cause}. Write KEY=VALUE, and quote "
