@@ -4,13 +4,14 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from helpers import custom
+from helpers import ROOT, custom
 from moto.server import ThreadedMotoServer
 
 import orchestrator
 from benchmarks.harness.processes import QUICK
 from orchestrator import ConfigError
 from orchestrator.host import shipping
+from orchestrator.report import sinks
 
 
 @pytest.fixture
@@ -38,6 +39,13 @@ def test_a_sweep_is_stored_in_and_resumed_from_a_bucket(s3, folder):
     assert len(s3.ls("bucket/study/rows", refresh=True)) == 2
     assert s3.cat(f"bucket/study/logs/{first.id}-measure-0-rank0.log") == b"hello from the model\n"
     assert not Path("runs").exists()
+
+
+def test_tensorboard_is_written_to_a_bucket(s3, folder):
+    results = orchestrator.load(ROOT / "tests/stored/format-1")
+    sinks.send(results, {"tensorboard": "s3://bucket/board"}, pytest.fail)
+    assert len(s3.find("bucket/board")) == len(results)
+    assert not Path("s3:").exists()
 
 
 def test_a_wrong_uri_is_named(s3):

@@ -161,6 +161,12 @@ def test_a_mistake_exits_2_before_anything_starts(folder, capsys, arguments, wor
     assert not Path("runs").exists()
 
 
+def test_cfg_refuses_a_wrong_value_and_shows_a_missing_one(capsys):
+    assert main(["batch_size=-1", "--cfg=job"]) == 2
+    assert main(["workload=custom", "--cfg=job"]) == 0
+    assert "_target_: ???" in capsys.readouterr().out
+
+
 def test_cfg_and_help(capsys):
     assert main(["-m", "workload=gpt", "batch_size=2,4", "--cfg", "job"]) == 0
     documents = list(yaml.safe_load_all(capsys.readouterr().out))

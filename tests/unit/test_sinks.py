@@ -7,6 +7,7 @@ from helpers import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import orchestrator
+from orchestrator.driver.store import results_folder
 from orchestrator.report import sinks
 
 RESULTS = orchestrator.load(ROOT / "tests/stored/format-1")
@@ -34,6 +35,22 @@ def test_mlflow_gets_each_trial_once(tmp_path, monkeypatch):
     assert run.data.metrics["samples_per_s"] == best.metrics["samples_per_s"]
     assert run.data.params["batch_size"] == str(best.config["batch_size"])
     assert [m.value for m in client.get_metric_history(run.info.run_id, "loss")] == best.losses
+
+
+def test_folders_of_one_name_keep_their_own_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    for user, finished in [("one", "1"), ("other", "2"), ("one", "3")]:
+        folder = tmp_path / user / "runs/a"
+        with results_folder.writing(folder) as writer:
+            writer.append(replace(RESULTS.best, finished_at=finished))
+            sinks.send(orchestrator.load(folder), {"mlflow": uri}, pytest.fail, writer.origin())
+
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("a").experiment_id])
+    assert sorted(run.data.tags["finished_at"] for run in runs) == ["2", "3"]
 
 
 def test_tensorboard_reads_what_is_written(tmp_path):

@@ -4,11 +4,12 @@ import resource
 import signal
 
 import pytest
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator import ConfigError, Trial
+from orchestrator import ConfigError, Trial, session
 from orchestrator.core.errors import StoreError
 from orchestrator.driver.store import results_folder
 from orchestrator.host.redaction import redact
@@ -25,12 +26,31 @@ def test_a_crash_at_any_byte_loses_only_the_row_being_written(tmp_path_factory, 
     folder = tmp_path_factory.mktemp("store")
     trials = [Trial(str(number), "error", error) for number, error in enumerate(errors)]
     fill(folder, *trials)
-    kept = (folder / "results.jsonl").read_bytes()[:cut]
+    rows = (folder / "results.jsonl").read_bytes()
+    kept, ends = rows[:cut], [at for at, byte in enumerate(rows) if byte == ord("\n")]
     (folder / "results.jsonl").write_bytes(kept)
-    whole = trials[: kept.count(b"\n")]
+    whole = trials[: sum(len(kept) >= end for end in ends)]
     assert list(results_folder.read(folder).values()) == whole
     fill(folder, Trial("next", "lost"))
     assert list(results_folder.read(folder).values()) == [*whole, Trial("next", "lost")]
+
+
+def test_a_last_row_without_its_newline_is_kept(tmp_path):
+    fill(tmp_path, Trial("a", "oom"))
+    (rows := tmp_path / "results.jsonl").write_text(rows.read_text().strip())
+    assert list(results_folder.read(tmp_path)) == ["a"]
+    fill(tmp_path, Trial("b", "oom"))
+    assert list(results_folder.read(tmp_path)) == ["a", "b"]
+
+
+def test_no_room_for_the_report_costs_a_warning(tmp_path, capsys):
+    results = orchestrator.load(ROOT / "tests/stored/format-1")
+    (tmp_path / "report.html").write_text("of an earlier sweep")
+    (tmp_path / ".report.html").symlink_to("/dev/full")
+    with results_folder.writing(tmp_path) as writer:
+        session.write_report(writer, results)
+    assert "report.html: No space left on device" in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
 
 
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
