@@ -25,7 +25,7 @@ from orchestrator.driver.trial.lifecycle import run_again
 MOST_FINALISTS = 4
 # A trial this close to the best is a finalist, however steady its runs were.
 _CLOSE = 0.1
-# The runs that a finalist gets whatever the budget.
+# The runs that a finalist gets, unless the user has set a time that does not allow them.
 _FEWEST_RUNS = 3
 # Fewer runs than this may agree by chance, so their interval has to be twice as narrow.
 _FEWEST_TO_TRUST = 8
@@ -60,9 +60,16 @@ class Goal:
     def of(cls, campaign: Campaign, started: float, deadline: float | None) -> "Goal":
         measures, now = [spec.measure for spec in campaign.specs.values()], time.monotonic()
         precision = min((m.precision for m in measures if m.precision), default=USUAL_PRECISION)
-        usual = now - started if deadline is None else math.inf
-        budget = max((m.budget_seconds for m in measures if m.budget_seconds), default=usual)
-        return cls(precision, now + budget, math.inf if deadline is None else deadline)
+        last = math.inf if deadline is None else deadline
+        if budget := max(m.budget_seconds or 0.0 for m in measures):
+            return cls(precision, now + budget, min(now + budget, last))
+        if deadline is not None:
+            return cls(precision, math.inf, deadline)
+        # The finalists' first runs, and then as long again as the sweep has taken.
+        ranked = campaign.ranked()
+        finalists = {t.id: t for t in [*leaders(ranked), ranked.baseline] if t}
+        a_round = sum(timing.seconds_of_a_run(campaign.specs[i], t) for i, t in finalists.items())
+        return cls(precision, now + _FEWEST_RUNS * a_round + (now - started), math.inf)
 
     @property
     def ends(self) -> float:
@@ -172,9 +179,11 @@ class Rounds:
         if self._number >= _MOST_ROUNDS:
             return []
         has_new_best = due[0] not in self._fresh and self._number < _LAST_ENTRY
-        if end(due) <= (self._goal.deadline if has_new_best else self._goal.ends):
-            return due
         entered = [id_ for id_ in due if id_ in self._fresh]
+        for count in range(len(due), 0, -1):
+            admitted = list(dict.fromkeys(due[:count] + entered))
+            if end(admitted) <= (self._goal.deadline if has_new_best else self._goal.ends):
+                return admitted
         if end(entered) <= self._goal.ends:
             return entered
         owed = [id_ for id_ in entered if self._is_owed_runs(id_)]
@@ -198,7 +207,8 @@ class Rounds:
         if self._goal.deadline < self._goal.budget_ends:
             return f"{noise}, and tune.seconds left no time for more"
         spent = time.monotonic() - self._started
-        needed = spent * stats.runs_for(times, self._goal.precision) / len(times)
+        a_round = max(spent / len(times), self._expected_seconds(best.id))
+        needed = a_round * max(stats.runs_for(times, self._goal.precision), _FEWEST_TO_TRUST)
         enough = math.ceil(float(f"{max(needed, 2 * spent):.2g}"))
         return f"{noise}, and the time for more ran out; try measure.budget_seconds={enough}"
 
