@@ -36,6 +36,10 @@ class Replay:
         # Each timed run's task, and how many runs it found running.
         self.history = []
 
+    def monotonic(self):
+        """Its own clock, on which a run lasts one step."""
+        return self._now
+
     def start(self, task):
         self._waiting.append(task)
 

@@ -1,4 +1,4 @@
-"""What runs on a CPU record of the machine's pace, on real Ray and real process groups."""
+"""Further passes over the timed steps, for the pace and for a minimum time, on real Ray."""
 
 import subprocess
 import sys
@@ -28,11 +28,17 @@ UNPACED = {
     "quick_look": {"workload": "mlp", "measure": {"repeats": 1}},
     "workers": {"workload": model("known.loaded")},
 }
+RAGGED = {"workload": model("known.ragged"), "schedule": ONE_CYCLE, "world_size": 2}
+MINIMUM = {
+    "short": RAGGED | {"measure": {}},
+    "long": RAGGED | {"measure": {"min_seconds": 0.5}},
+    "diverges": {"workload": model("paced.diverges"), "measure": {"min_seconds": 60}},
+}
 
 
 @pytest.fixture(scope="module")
 def trials(module_folder):
-    cases = PACED | UNPACED | {"killed": {"workload": model("paced.kills_children")}}
+    cases = PACED | UNPACED | MINIMUM | {"killed": {"workload": model("paced.kills_children")}}
     cases = {name: TWICE | case for name, case in cases.items()}
     return run_cases(cases, "verify=false", "ray.num_cpus=2", "tune.objective=memory")
 
@@ -50,6 +56,21 @@ def test_every_run_has_a_pace_for_as_many_steps_as_were_timed(trials, name):
 def test_some_runs_have_none(trials, name):
     assert trials[name].status == "ok"
     assert not any("pace" in run for run in trials[name].runs)
+
+
+def test_a_minimum_time_adds_whole_passes_and_changes_no_finding(trials):
+    (short,), (long,) = trials["short"].runs, trials["long"].runs
+    assert short["steps"] == 4 < long["steps"]
+    assert long["steps"] % 4 == 0
+    assert trials["long"].losses == trials["short"].losses
+    for name in ("samples_per_step", "model_flops_per_step"):
+        assert trials["long"].metrics[name] == trials["short"].metrics[name]
+
+
+def test_a_further_pass_that_goes_wrong_is_left_out_with_a_note(trials):
+    trial = trials["diverges"]
+    assert (trial.status, trial.runs[0]["steps"]) == ("ok", 8)
+    assert any("since its loss does not stay finite" in note for note in trial.notes)
 
 
 def test_the_timed_batches_are_taken_again_and_no_finding_changes(trials):

@@ -1,5 +1,6 @@
 """Workloads that the second pass over the timed steps could upset, or be upset by."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -23,6 +24,14 @@ def logs_batches(name: str) -> Workload:
         return once(model, x)
 
     workload.loss = loss
+    return workload
+
+
+def diverges() -> Workload:
+    """Its loss is finite for twelve steps."""
+    workload, calls = known.linear(), itertools.count()
+    once = workload.loss
+    workload.loss = lambda model, x: once(model, x) + (0 if next(calls) < 12 else torch.inf)
     return workload
 
 
