@@ -52,7 +52,7 @@ test-gpu: $(READY)
 
 benchmark: $(READY)
 	$(UV_INSTALL) 'ray[train]'
-	status=0; for name in cost step_time capture zoo verification plan layouts winner apply noise search tune scale soak; do \
+	status=0; for name in cost step_time capture zoo verification plan layouts winner apply noise precision search tune scale soak; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 benchmark-gpu: $(READY)
