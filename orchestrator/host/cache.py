@@ -67,6 +67,8 @@ def is_damaged_binary(path: str) -> bool:
             header, size = file.read(64), os.fstat(file.fileno()).st_size
     except OSError:
         return False
+    if path.endswith((".gch", ".pch")):  # a precompiled header, which does not state its length
+        return len(header) < 64
     if len(header) < 64 or not header.startswith(b"\x7fELF"):
         return True
     # The table of sections ends an ELF file.

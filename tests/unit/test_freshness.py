@@ -1,6 +1,7 @@
 """Whether a stored row still holds, and the care of the compile cache."""
 
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -90,3 +91,11 @@ def test_a_library_cut_anywhere_is_damaged(tmp_path_factory, share):
     (cut := tmp_path_factory.mktemp("cache") / "a.so").write_bytes(data[: int(len(data) * share)])
     assert cache.is_damaged_binary(str(cut))
     assert not cache.is_damaged_binary(str(whole))
+
+
+def test_a_precompiled_header_is_not_taken_for_a_damaged_library(tmp_path):
+    (header := tmp_path / "a.h").write_text("int f();")
+    subprocess.run(["g++", "-x", "c++-header", header], check=True)
+    assert not cache.is_damaged_binary(f"{header}.gch")
+    Path(f"{header}.gch").write_bytes(b"")
+    assert cache.is_damaged_binary(f"{header}.gch")
