@@ -1,5 +1,6 @@
 """The manual's code runs, its commands compose, and it names every key."""
 
+import os
 import re
 import shlex
 import shutil
@@ -16,16 +17,27 @@ from orchestrator.cli import main
 from orchestrator.config.schema import Config
 from orchestrator.core.spec import Spec
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LESSONS = [
+    page for page in PAGES if page.stem in ("README", "tutorial") or page.parent.name == "guides"
+]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def shell_lines(page):
+    return "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+
+
 def commands():
     for page in PAGES:
-        for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        for line in shell_lines(page):
             name, *words = shlex.split(line, comments=True)
             if name == "orchestrator" and words[0] not in ("report", "compare", "apply"):
                 yield words[words.index("--") + 1 :] if words[0] == "submit" else words
@@ -54,8 +66,44 @@ def test_the_api_snippet_runs_and_its_winner_trains(folder, capsys):
 def test_commands_compose(folder, words):
     Path("my_model.py").write_text(blocks(ROOT / "README.md", "python")[0])
     shutil.copy(ROOT / "examples/script/train.py", ".")
+    shutil.copytree(ROOT / "examples", "examples")
     cut = words.index("--") if "--" in words else len(words)
     assert main([*words[:cut], "--cfg", "job", "--resolve", *words[cut:]]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("page", LESSONS, ids=lambda page: page.stem)
+def test_lessons_work_word_for_word(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for source in blocks(page, "python"):
+        (tmp_path / "my_model.py").write_text(source)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    lines = [line for line in shell_lines(page) if not line.startswith(("make ", "source "))]
+    assert lines
+    for line in lines:
+        done = subprocess.run(
+            ["bash", "-c", line],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path},
+            capture_output=True,
+            text=True,
+        )
+        print(f"$ {line}\n{done.stderr}{done.stdout}")
+        # On a busy machine, `compare` may find a slowdown that is not there.
+        assert done.returncode in ((0, 1) if " compare " in line and not done.stderr else (0,)), (
+            line
+        )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
 def test_every_key_is_documented():
