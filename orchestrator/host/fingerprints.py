@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from orchestrator.core.spec import Spec, digest, flatten
+from orchestrator.host import modules
 from orchestrator.host.shipping import holds_no_input, is_left_behind
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -66,13 +66,8 @@ def used_by(
     }
     for path in (Path(file) for file in read if is_users(file) and os.path.isfile(file)):
         found[_portable(path, folder)] = fingerprint(path)
-    for name, module in list(sys.modules.items()):
-        # Not getattr: lazy modules import on any attribute access.
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not os.path.isabs(file):
-            continue
-        if is_users(file) or name.partition(".")[0] == package != "orchestrator":
-            found[_portable(Path(file), folder)] = fingerprint(Path(file))
+    for path in map(Path, modules.files(is_users, None if package == "orchestrator" else package)):
+        found[_portable(path, folder)] = fingerprint(path)
     return found
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from orchestrator.host import modules
+
 # Among a run's sources, what begins the name of a library.
 MARK = "<library>"
 _METADATA = re.compile(r"([^-]+)-([^-]+)(-.*)?\.(dist|egg)-info")
@@ -24,8 +26,8 @@ def installed() -> dict[str, str]:
 
 def imported() -> dict[str, str]:
     """Those that this process has loaded a module of."""
-    loaded = {name.partition(".")[0] for name in list(sys.modules)}
-    return {name: version for name, version, modules in providers() if modules & loaded}
+    loaded = modules.packages()
+    return {name: version for name, version, provided in providers() if provided & loaded}
 
 
 @cache

@@ -14,7 +14,7 @@ import torch
 
 from orchestrator.core.reports import Report
 from orchestrator.core.task import Launch, Task
-from orchestrator.host import cache, fingerprints, libraries, redaction
+from orchestrator.host import cache, fingerprints, libraries, modules, redaction
 from orchestrator.runtime.backend import distributed, failures, heap, inductor
 from orchestrator.runtime.instruments.pace import wants_pace
 from orchestrator.runtime.instruments.pacer import pacer
@@ -37,6 +37,7 @@ _CHECKS: dict[str, Callable[[Task, torch.device], Report]] = {
 }
 # Once in the fork server, as it imports the libraries, and not in every rank.
 libraries.providers()
+modules.remember(fingerprints.is_users)
 
 
 def run(launch: Launch, rendezvous: int | None, send: Callable[[Any], NoReturn]) -> NoReturn:

@@ -99,3 +99,20 @@ def test_a_precompiled_header_is_not_taken_for_a_damaged_library(tmp_path):
     assert not cache.is_damaged_binary(f"{header}.gch")
     Path(f"{header}.gch").write_bytes(b"")
     assert cache.is_damaged_binary(f"{header}.gch")
+
+
+def test_modules_count_whether_they_were_loaded_before_the_fork_or_after(tmp_path):
+    for name in ("early", "late"):
+        (tmp_path / f"{name}.py").touch()
+    program = """
+import early, psutil
+from orchestrator.host import modules
+from orchestrator.host.fingerprints import is_users
+modules.remember(is_users)
+import late, yaml
+assert {"early", "late", "psutil", "yaml"} <= modules.packages()
+assert {early.__file__, late.__file__} <= set(own := modules.files(is_users, None))
+for package in (psutil, yaml):
+    assert package.__file__ in set(modules.files(is_users, package.__name__)) - set(own)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
