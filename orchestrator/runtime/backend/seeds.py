@@ -13,6 +13,9 @@ import torch
 from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import real_tensors
 
+# Making one takes far longer than seeding it.
+_SPARE = numpy.random.RandomState(0)
+
 
 def derive(*parts: int | str) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
@@ -32,7 +35,8 @@ def seed_libraries(seed: int) -> None:
 
 def libraries_have_drawn(seed: int) -> bool:
     """Since `seed_libraries(seed)`."""
-    fresh = random.Random(seed), numpy.random.RandomState(seed % 2**32)
+    fresh = random.Random(seed), _SPARE
+    _SPARE.seed(seed % 2**32)
     return [state_of(random), state_of(numpy.random)] != list(map(state_of, fresh))
 
 

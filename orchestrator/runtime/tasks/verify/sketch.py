@@ -7,7 +7,7 @@ sketches estimates the distance between their tensors. All work is done in small
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 LENGTH = 32
 _TABLE = 4096
 _MOST_ELEMENTS, _MOST_LINES = 2**19, 2**14
+_MOST_KEPT_ELEMENTS, _MOST_KEPT_LINES = 2**18, 2**10
 
 
 class Part(NamedTuple):
@@ -34,14 +35,10 @@ def sketch(part: Part) -> list[float]:
     """After the sketch comes the sum of the squares, which adds up over shards too."""
     # In fp64, since a small update is found as the difference of two weights' sketches.
     total = torch.zeros(LENGTH + 1, dtype=torch.float64, device=part.tensor.device)
-    for piece, rows, columns in _pieces(part):
-        matrix, row_signs = piece.reshape(len(rows), len(columns)), _signs(rows, 0)
-        for block, own in zip(
-            matrix.split(_MOST_LINES, 1), columns.split(_MOST_LINES), strict=True
-        ):
-            values = block.double()
-            total[:-1] += (values @ _signs(own, 1) * row_signs).sum(0) / math.sqrt(LENGTH)
-            total[-1] += values.square().sum()
+    for block, row_signs, column_signs in _blocks(part):
+        values = block.double()
+        total[:-1] += (values @ column_signs * row_signs).sum(0) / math.sqrt(LENGTH)
+        total[-1] += values.square().sum()
     return total.tolist()
 
 
@@ -56,6 +53,34 @@ def prescribe(part: Part, seed: int, size: float) -> None:
         blocks = [row_signs @ _signs(own, 1).float().T for own in columns.split(_MOST_LINES)]
         sizes = size / 16 ** (rows % 4).float()
         piece.copy_(torch.cat(blocks, 1).add_(1).mul_(sizes[:, None]).view(piece.shape))
+
+
+def _blocks(part: Part) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Matrices, each with the signs of its rows and of its columns."""
+    tensor = part.tensor.detach()
+    is_small = 0 < tensor.numel() <= _MOST_KEPT_ELEMENTS
+    if is_small and not (tensor.is_sparse or tensor.is_complex()):
+        place = tuple(tensor.shape), tuple(part.whole_shape), tuple(part.starts)
+        if signs := _kept_signs(*place, tensor.device):
+            yield tensor.reshape(len(signs[0]), len(signs[1])), *signs
+            return
+    for piece, rows, columns in _pieces(part):
+        matrix, row_signs = piece.reshape(len(rows), len(columns)), _signs(rows, 0)
+        for block, own in zip(
+            matrix.split(_MOST_LINES, 1), columns.split(_MOST_LINES), strict=True
+        ):
+            yield block, row_signs, _signs(own, 1)
+
+
+@lru_cache(64)
+def _kept_signs(
+    shape: tuple[int, ...], whole: tuple[int, ...], starts: tuple[int, ...], device: torch.device
+) -> tuple[Tensor, Tensor] | None:
+    """Finding a small tensor's signs takes far longer than using them."""
+    (_, rows, columns), *more = _pieces(Part(torch.empty(shape, device=device), whole, starts))
+    if more or len(rows) + len(columns) > _MOST_KEPT_LINES:
+        return None
+    return _signs(rows, 0), _signs(columns, 1)
 
 
 def _pieces(part: Part) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
