@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,10 @@ def typed(resolved: dict[str, Any]) -> Config:
 def settled(config: Config) -> Config:
     """Checks what no `Rule` can, such as keys that depend on each other. It works in place."""
     config.checkpointing = checked_checkpointing(config.checkpointing)
-    for node in (config.placement.labels, config.env):
-        node.update({name: _as_variable(value) for name, value in node.items()})
+    config.env = _as_variables(config.env)
+    if config.placement.labels:  # a grid's points may share their `placement`
+        labels = _as_variables(config.placement.labels)
+        config.placement = replace(config.placement, labels=labels)
     _check_partition_rules(config.parallel.get("rules"))
     _RATE.check("optimizer.lr", config.optimizer.get("lr"))
     if config.max_memory is not None:
@@ -146,6 +149,11 @@ def _check_partition_rules(rules: Any) -> None:
             raise ConfigError(
                 f"parallel.rules: a spec holds axis names and nulls, not {rule['spec']}"
             )
+
+
+def _as_variables(node: dict[str, Any]) -> dict[str, str]:
+    """A null one is not set."""
+    return {name: _as_variable(value) for name, value in node.items() if value is not None}
 
 
 def _as_variable(value: Any) -> str:

@@ -13,6 +13,7 @@ from orchestrator.core.options import SELECTIVE
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _FLAGS = {"yes": True, "on": True, "no": False, "off": False}
 _SHARE = re.compile(r"\d?\.\d+")
+_NUMBER = re.compile(r"-?\d*\.?\d+(e-?\d+)?")
 _SIZE = re.compile(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b")
 
 
@@ -42,7 +43,9 @@ class Rule:
             return str(value).lower()
         usual = self._in_usual_form(value)
         if problem := self._wrong_kind(usual) or self._out_of_bounds(usual):
-            raise ConfigError(f"{key}={value}: {problem}")
+            in_quotes = isinstance(value, str) and _NUMBER.fullmatch(value)
+            hint = ", but this is text; leave out the quotes" if in_quotes else ""
+            raise ConfigError(f"{key}={value}: {problem}{hint}")
         return usual
 
     def _in_usual_form(self, value: Any) -> Any:

@@ -98,6 +98,13 @@ def test_values_are_normalised():
     }
 
 
+def test_a_null_variable_or_label_is_not_set():
+    found = specs("env.NCCL_ALGO=null,Ring", "placement.labels.zone=null,a")
+    assert [(spec.env, spec.placement.labels) for spec in found] == [
+        (env, labels) for env in ({}, {"NCCL_ALGO": "Ring"}) for labels in ({}, {"zone": "a"})
+    ]
+
+
 def test_the_users_folder_wins_over_built_ins(folder):
     write("my conf/optimizer/sgd.yaml", "_target_: torch.optim.SGD\nlr: 0.5\n")
     write("my conf/mine.yaml", "defaults: [orchestrator, _self_]\nbatch_size: 3\n")
@@ -131,6 +138,7 @@ def test_the_users_folder_wins_over_built_ins(folder):
         (["world_size=1,0"], "world_size=0: must be at least 1"),
         (["clip_grad_norm=nan"], "clip_grad_norm=nan"),
         (["optimizer.lr=-1"], "optimizer.lr=-1"),
+        (["optimizer.lr='0.1'"], "leave out the quotes"),
         (["batch_size=(1"], "cannot read the override"),
         (["batch_size=${nothing}"], "nothing"),
         (["batch_size=interval(1,4)"], "interval"),

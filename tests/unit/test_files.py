@@ -83,8 +83,10 @@ def test_yes_is_true_on_the_command_line_too(tmp_path):
         ("a: &a [*a]\n", "limit of 10,000 values"),
         ("a: " + "[" * 5000, "mine.yaml"),
         (CLEAN.replace("checkpointing", "checkpoiting"), "did you mean 'checkpointing'"),
+        (CLEAN.replace("  who: Zoë", ""), "'experiment/mine': 'labels' is empty"),
+        (CLEAN + "batch_size:\n", "'experiment/mine': 'batch_size' is empty"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_or_a_message_names_the_cause(tmp_path, capsys, content, words):
     assert main([f"--config-dir={save(tmp_path, content)}", "experiment=mine", "--cfg=job"]) == 2
