@@ -64,4 +64,4 @@ def test_only_code_and_data_are_shipped(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / ".rayignore").write_text("big/\n*.pt\n")
-    assert shipping.files_to_ship(tmp_path) == list(map(Path, kept))
+    assert shipping.files_to_ship(tmp_path) == sorted(map(Path, kept))

@@ -3,6 +3,7 @@
 import base64
 import subprocess
 import sys
+import tarfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -48,6 +49,15 @@ def test_the_files_are_those_that_ray_would_ship(tmp_path_factory, git, ray, inn
     create_package(str(folder), package := folder.with_suffix(".zip"), include_gitignore=True)
     rays = {name for name in zipfile.ZipFile(package).namelist() if name in FILES}
     assert {path.as_posix() for path in shipping.files_to_ship(folder)} == rays
+
+
+def test_a_python_without_tar_filters_unpacks_too(tmp_path, monkeypatch):
+    write(tmp_path / "here", {"src/a.py": "x"})
+    archive, extract = shipping.pack(tmp_path / "here"), tarfile.TarFile.extractall
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)  # as before 3.11.4
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda tar, path: extract(tar, path))
+    shipping.unpack(archive, str(tmp_path / "there"))
+    assert (tmp_path / "there/src/a.py").read_text() == "x"
 
 
 def test_an_ignore_file_from_windows_is_read_or_refused(tmp_path):
