@@ -199,6 +199,6 @@ def _explain(error: BaseException) -> str:
         known = [item.name for item in fields(cause.object_type)]
         where = message.partition(":")[0]
         return f"{where}: unknown key '{cause.full_key}'; {suggest(str(cause.key), known)}"
-    if empty := re.search(r"is not Optional\s+full_key: (\S+)", message):
+    if empty := re.search(r"(?:not Optional|value 'None' .*)\s+full_key: (\S+)", message):
         return f"{message.partition(':')[0]}: '{empty[1]}' is empty; give it a value or remove it"
     return message or str(cause)
