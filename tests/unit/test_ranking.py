@@ -17,7 +17,7 @@ from benchmarks.harness.replay import Replay, grid_of, run_campaign
 from orchestrator import Results
 from orchestrator.core import stats
 from orchestrator.core.reports import CommandReport
-from orchestrator.core.spec import Point, Spec
+from orchestrator.core.spec import Measure, Point, Spec
 from orchestrator.core.study import Study
 from orchestrator.core.task import Failure, Outcome
 from orchestrator.driver.search.grid import run_sweep
@@ -152,6 +152,12 @@ def test_a_quick_look_and_a_finished_sweep_run_nothing_again(tmp_path):
 def test_noisy_and_warming_runs_are_flagged(steps_by_run, word):
     trial = aggregate(PROGRAM, Evidence(timed=list(map(timed_run, steps_by_run))))
     assert [note.partition(":")[0] for note in trial.notes] == ([word] if word else [])
+
+
+def test_a_program_says_that_it_has_no_minimum_time():
+    point = Point(replace(PROGRAM.spec, measure=Measure(min_seconds=5)), {})
+    (note,) = aggregate(point, Evidence(timed=[timed_run([1.0])])).notes
+    assert note.startswith("measure.min_seconds has no effect")
 
 
 def test_a_row_is_a_pure_function_of_its_runs_and_a_failed_one_has_no_speed():

@@ -113,7 +113,7 @@ def _with_runs(trial: Trial, spec: Spec, evidence: Evidence) -> Trial:
         run["round"] = name
     speeds = timing.speeds(spec, runs, timed, trial.metrics)
     trial = _with_metrics(replace(trial, runs=runs), speeds)
-    return noted(trial, *timing.warnings(runs, timed, trial.metrics))
+    return noted(trial, *timing.warnings(spec, runs, timed, trial.metrics))
 
 
 def _described(trial: Trial, spec: Spec, reports: list[TimedReport]) -> Trial:

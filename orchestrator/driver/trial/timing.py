@@ -20,6 +20,7 @@ _WARNINGS = {
     "noisy": "noisy: its runs differ by over 10%; raise measure.steps or measure.repeats",
     "warming": "still warming up: its first timed steps are over 10% slower than its last; "
     "raise measure.warmup",
+    "short": "measure.min_seconds has no effect on a script or a program; raise measure.steps",
     "mfu": "MFU is over 100%: the peak is too low, or kernels skip work that is counted, such as "
     "masked attention; peak_tflops=... states a peak",
 }
@@ -87,7 +88,9 @@ def untimed(metrics: dict[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in metrics.items() if k in METRICS and not METRICS[k].is_timed}
 
 
-def warnings(runs: list[Run], outcomes: list[Outcome], metrics: dict[str, Any]) -> list[str]:
+def warnings(
+    spec: Spec, runs: list[Run], outcomes: list[Outcome], metrics: dict[str, Any]
+) -> list[str]:
     times = sorted(run["step_time_s"] for run in runs)
     differ = times[-1 - len(times) // 5] > _NOISY_SPREAD * times[len(times) // 5]
     holds = {
@@ -95,6 +98,7 @@ def warnings(runs: list[Run], outcomes: list[Outcome], metrics: dict[str, Any]) 
         # Rounds have made up for the noise already.
         "noisy": differ and "round" not in runs[0],
         "warming": sum(_is_warming(_steps_of(one)) for one in outcomes) > len(runs) / 2,
+        "short": spec.kind in ("script", "command") and bool(spec.measure.min_seconds),
         "mfu": (metrics.get("mfu") or 0) > 1,
     }
     return [text for name, text in _WARNINGS.items() if holds[name]]
