@@ -126,7 +126,6 @@ def test_a_cluster_without_authentication(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_a_neighbour_of_a_trial_that_rays_memory_monitor_ends_is_run_again(
     folder, tmp_path_factory
 ):
