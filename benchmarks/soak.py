@@ -1,11 +1,14 @@
 """200 trials on a real cluster, while ranks, agents, nodes and the driver are killed at random.
 
-Afterwards every trial has to be recorded once, with no process or placement group left.
+The driver gets SIGKILL, or SIGTERM to its process group. Afterwards every trial has to be
+recorded once, with no process or placement group left.
 """
 
 import contextlib
 import json
+import os
 import random
+import signal
 import time
 from collections import Counter
 
@@ -16,7 +19,8 @@ from harness.ray_nodes import Nodes, kill_tree
 
 import orchestrator
 
-TRIALS, KILLS, MOST_ROUNDS = 200, 16, 30
+TRIALS, KILLS, MOST_ROUNDS = 200, 20, 30
+KINDS = ["rank", "agent", "node", "driver", "process group"]
 WORKER = ("--num-cpus=2", "--num-gpus=0")
 
 
@@ -36,6 +40,9 @@ def strike(kind, rng, nodes, workers, driver, seen):
     seen.update(forks, agents := named(workers, "ray::Agent"))
     if kind == "driver":
         driver.process.kill()
+    elif kind == "process group":
+        driver.processes()
+        os.killpg(driver.process.pid, signal.SIGTERM)
     elif kind == "node":
         kill_tree(workers.pop(rng.randrange(len(workers))))
         workers.append(nodes.add(*WORKER))
@@ -57,7 +64,7 @@ def rows_in(folder):
 def main(folder, nodes):
     rng, seen = random.Random(0), set()
     workers = [nodes.add(*WORKER) for _ in range(2)]
-    due = rng.sample(["rank", "agent", "node", "driver"] * (KILLS // 4), KILLS)
+    due = rng.sample(KINDS * (KILLS // len(KINDS)), KILLS)
     marks = sorted(rng.sample(range(1, TRIALS - 10), KILLS))
     overrides = [
         f"seed=range({TRIALS // 2})",
@@ -66,19 +73,25 @@ def main(folder, nodes):
         "device=cpu",
         *QUICK,
     ]
+    unclean = 0
     for _ in range(MOST_ROUNDS):
         driver = Driver(
             *overrides, f"ray.address={nodes.address}", f"output={folder}", env=nodes.env
         )
-        before = len(rows_in(folder))
+        before, struck = len(rows_in(folder)), None
         while driver.process.poll() is None:
             time.sleep(0.1)
             stored = len(rows_in(folder))
-            ripe = due and stored > max(before, marks[0])
+            ripe = due and struck != "process group" and stored > max(before, marks[0])
             if ripe and strike(due[0], rng, nodes, workers, driver, seen):
-                print(f"      killed a {due.pop(0)} after {stored} rows", flush=True)
+                struck = due.pop(0)
+                print(f"      killed a {struck} after {stored} rows", flush=True)
                 before, marks = stored, marks[1:]
-        if driver.finish() == 0:
+        status = driver.finish()
+        seen.update(driver.processes())
+        if struck == "process group":
+            unclean += status != 143 or not driver.stderr.endswith("resumes.\nStopped.\n")
+        if status == 0:
             break
     time.sleep(5)
     rows = [json.loads(line) for line in rows_in(folder)]
@@ -86,6 +99,8 @@ def main(folder, nodes):
     results = orchestrator.load(folder)
     print(f"      {len(rows) - successes.total()} failed attempts were run again on resuming")
     check("kills left undone", len(due), at_most=0)
+    check("SIGTERMs that did not end in a clean stop", unclean, at_most=0)
+    check("Rays that a driver started", len(list(nodes.home.glob("ray/session_2*"))), at_most=0)
     check(
         "trials reported ok",
         sum(t.status == "ok" for t in results),
