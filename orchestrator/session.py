@@ -6,11 +6,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.cluster.node import spare
 from orchestrator.core.errors import ClusterError, ConfigError
 from orchestrator.core.study import Study
 from orchestrator.core.task import Cluster
@@ -133,14 +134,17 @@ def examine_cluster(grid: Grid, *, measures: bool = False) -> Checkup:
         return examine(cluster, grid.points[0].spec, measures=measures)
 
 
-def _cluster(grid: Grid, log: Path) -> AbstractContextManager[Cluster]:
+@contextmanager
+def _cluster(grid: Grid, log: Path) -> Iterator[Cluster]:
     require_linux()
-    # Imported here, so that a typo is answered before Ray loads.
-    from orchestrator.cluster.ray.cluster import open_cluster
-
     specs = [point.spec for point in grid.points]
     ray = grid.config.ray
-    return open_cluster(ray.address, ray.num_cpus, ray.patience, specs, log)
+    with spare.started(is_wanted=not ray.address):
+        # Imported here, so that a typo is answered before Ray loads.
+        from orchestrator.cluster.ray.cluster import open_cluster
+
+        with open_cluster(ray.address, ray.num_cpus, ray.patience, specs, log) as cluster:
+            yield cluster
 
 
 @contextmanager

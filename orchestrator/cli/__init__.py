@@ -2,9 +2,11 @@
 
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 
 from orchestrator.cli.signals import Stopped, stopping_on_signals
@@ -23,6 +25,7 @@ _COMMANDS = {
     "submit": "jobs",
     "job": "jobs",
 }
+_ONLY_PRINTS = re.compile(r"-(h|c|i|sc|-help|-hydra-help|-version|-cfg|-info)\b")
 _SIGPIPE = 13  # Windows has no such name
 
 
@@ -31,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may take only ASCII
     try:
-        with stopping_on_signals():
+        with stopping_on_signals(), _head_start(arguments):
             return _run(arguments)
     except OrchestratorError as error:
         print(f"error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)
@@ -43,6 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:
         return 128 + _SIGPIPE
+
+
+def _head_start(arguments: list[str]) -> AbstractContextManager[None]:
+    """Begins to load torch if trials are likely to run here. A wrong guess costs only time."""
+    command = arguments[0] if arguments and arguments[0] in _COMMANDS else None
+    is_elsewhere = os.environ.get("RAY_ADDRESS") or any("ray.address=" in a for a in arguments)
+    if command not in (None, "tune") or is_elsewhere or any(map(_ONLY_PRINTS.match, arguments)):
+        return nullcontext()
+    from orchestrator.cluster.node import spare
+
+    return spare.started()
 
 
 def _run(arguments: list[str]) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from orchestrator.cluster.node.preload import Preload
 from orchestrator.cluster.node.processes import ForkServer, RankProcess
 from orchestrator.cluster.node.supervise import supervise
 from orchestrator.cluster.node.workspace import Share, Workspace
@@ -25,7 +26,8 @@ class LocalPlanner:
         self.machines = [machine.describe()]
         self.shapes: list[tuple[float, float]] = []
         self._workspace, self._cores = workspace, sorted(os.sched_getaffinity(0))
-        self._server = ForkServer({}, workspace.preload)
+        self._server = ForkServer.start({})
+        self._server.load(Preload(workspace.preload))
         self._pool = ThreadPoolExecutor(min(len(self._cores), _MOST_AT_ONCE))
         self._events: queue.Queue[Placed | Finished | Exception] = queue.Queue()
         self._stopped = threading.Event()

@@ -202,3 +202,35 @@ def test_a_row_from_before_a_correction_runs_again_and_says_why(folder):
     assert any("checkpointed dropout" in note for note in new["graph"].notes)
     assert new["graph"].losses == old["graph"].losses
     assert "corrections" not in new["eager"].environment
+
+
+WITH_LIBRARIES = """
+import counted
+import knows_its_rank
+import os
+from known import linear
+
+
+def build():
+    assert knows_its_rank.RANK == os.environ["RANK"]
+    assert counted.calls == []
+    counted.calls.append(1)
+    return linear()
+"""
+
+
+def test_a_models_libraries_load_once_unless_they_ask_for_the_rank(folder, tmp_path_factory):
+    installed = tmp_path_factory.mktemp("env") / "site-packages"
+    installed.mkdir()
+    log = installed / "imports.txt"
+    (installed / "knows_its_rank.py").write_text("import os\nRANK = os.environ.get('RANK')")
+    (installed / "counted.py").write_text(
+        f"calls = []\nwith open({str(log)!r}, 'a') as log:\n    log.write('.')"
+    )
+    Path("mine.py").write_text(WITH_LIBRARIES)
+    path = os.pathsep.join(filter(None, [str(installed), os.environ.get("PYTHONPATH")]))
+    overrides = ["seed=0,1,2", "world_size=2", "ray.num_cpus=2", "device=cpu", "verify=false"]
+    driver = Driver(*custom("mine.build"), *overrides, *QUICK, env={"PYTHONPATH": path})
+    assert driver.finish() == 0, driver.stderr
+    # In place of once for each of six ranks: in the server that gave up, and in the next.
+    assert log.read_text() == ".."

@@ -33,7 +33,9 @@ def misbehave(fault):
     if fault == "kill_agent":
         import psutil
 
-        psutil.Process().parents()[2].kill()
+        for worker in psutil.Process(int(os.environ["RAY_RAYLET_PID"])).children():
+            if worker.name().startswith("ray::Agent"):
+                worker.kill()
         time.sleep(60)
 
 

@@ -13,6 +13,7 @@ import gc
 import json
 import os
 import pickle
+import resource
 import select
 import signal
 import socket
@@ -25,6 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from orchestrator.cluster.node.preload import Preload
 from orchestrator.core.task import Launch
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -34,14 +36,16 @@ _prctl = ctypes.CDLL(None).prctl
 Entry = Callable[[Launch, int | None, Callable[[Any], NoReturn]], None]
 
 
-def serve(control: socket.socket, entry_name: str, preloads: list[str]) -> None:
-    """Each of `preloads` is a module to import, or a function to call."""
+def serve(control: socket.socket, entry_name: str) -> None:
+    gc.disable()  # imports make little garbage, and looking for it is a tenth of their time
+    _allow_many_files()
     entry = resolve_name(entry_name)
-    for name in preloads:
-        with contextlib.suppress(ImportError):  # the rank that needs it reports this itself
-            if callable(loaded := resolve_name(name if ":" in name else f"{name}:")):
-                loaded()
+    with control.makefile("rb") as requests:
+        if not (request := requests.readline()):
+            os._exit(0)
+    Preload(**json.loads(request)).run()
     gc.freeze()  # children's collections would otherwise walk, and copy, all of torch
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(b"ready")
     while True:
@@ -53,6 +57,12 @@ def serve(control: socket.socket, entry_name: str, preloads: list[str]) -> None:
             _exit_after(_keep, entry, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def _allow_many_files() -> None:
+    """As Ray does for its workers. A loader's workers send each tensor as an open file."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 def _exit_after(function: Callable[..., None], *arguments: Any) -> NoReturn:
@@ -136,4 +146,4 @@ def _write(sent: Any, report: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:])
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import select
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
+from orchestrator.cluster.node.preload import Preload
 from orchestrator.core.errors import ClusterError
 from orchestrator.core.task import Launch
 from orchestrator.host.fingerprints import PACKAGE
@@ -26,10 +28,17 @@ _OWN_NOISE = re.compile(
 
 
 class ForkServer:
-    def __init__(self, env: dict[str, str], preload: Sequence[str]) -> None:
-        self._control, theirs = socket.socketpair()
-        self._log = memory_file()
+    def __init__(
+        self, control: socket.socket, log: IO[bytes], process: subprocess.Popen[bytes] | None = None
+    ) -> None:
+        self._control, self._log, self._process = control, log, process
         self._ready = False
+
+    @classmethod
+    def start(cls, env: dict[str, str], *, in_own_session: bool = False) -> "ForkServer":
+        """It imports torch, and then waits for `load`."""
+        control, theirs = socket.socketpair()
+        log = memory_file()
         inherited = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         own = {
             "OMP_NUM_THREADS": "1",
@@ -43,19 +52,40 @@ class ForkServer:
             own["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [sys.executable, "-P", "-m", "orchestrator.cluster.node.forkserver"]
         with theirs:
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), "orchestrator.runtime.rank:run", *preload],
+            process = subprocess.Popen(
+                [*command, str(theirs.fileno()), "orchestrator.runtime.rank:run"],
                 cwd="/",  # the agent's own folder is Ray's, which may replace it
                 env=inherited | own | env,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=log,
+                stderr=log,
+                start_new_session=in_own_session,
             )
+        return cls(control, log, process)
+
+    def hand_over(self, taker: socket.socket) -> None:
+        """From now on it ends with the taker, or with `close`."""
+        with self._control:
+            socket.send_fds(taker, [b"s"], [self._control.fileno(), self._log.fileno()])
+
+    @classmethod
+    def take_over(cls, giver: socket.socket) -> "ForkServer":
+        if not (descriptors := socket.recv_fds(giver, 1, 2)[1]):
+            raise ConnectionError("no fork server was sent")
+        return cls(socket.socket(fileno=descriptors[0]), os.fdopen(descriptors[1], "rb"))
+
+    def load(self, preload: Preload) -> None:
+        with contextlib.suppress(OSError):  # `wait_until_ready` says why it has ended
+            self._control.sendall(json.dumps(vars(preload)).encode() + b"\n")
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        if self._control.fileno() < 0:
+            return False
+        hangups = select.poll()
+        hangups.register(self._control, select.POLLHUP)
+        return not hangups.poll(0)
 
     def wait_until_ready(self) -> None:
         if self._ready:
@@ -74,8 +104,9 @@ class ForkServer:
     def close(self) -> None:
         """Ranks that are running go on: their keepers answer to the agent."""
         self._control.close()
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
 
 class RankProcess:

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.cluster.node.leading_imports import leading_imports
+from orchestrator.cluster.node.preload import Import, Preload
 from orchestrator.core.spec import Spec
 from orchestrator.core.task import Launch, Task
 from orchestrator.host.fingerprints import is_users
@@ -33,6 +35,10 @@ class Workspace:
     preload: list[str]
     # Defaults, for variables that neither the node nor the trial sets.
     env: dict[str, str]
+    # By the workload's target: the libraries that it imports before any code of its own runs.
+    imports: dict[str, list[Import]] = field(default_factory=dict)
+    # The trial that is likely to run first.
+    first: Spec | None = None
 
     @classmethod
     def here(cls, specs: Sequence[Spec], env: dict[str, str]) -> "Workspace":
@@ -45,7 +51,15 @@ class Workspace:
         ):
             preload += ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
         paths = [os.path.abspath(path) for path in sys.path if is_users(path)]
-        return cls(os.getcwd(), paths, preload, env)
+        folder = os.getcwd()
+        targets = {spec.workload["_target_"] for spec in specs}
+        imports = {target: leading_imports(target, [folder, *paths]) for target in targets}
+        return cls(folder, paths, preload, env, imports, next(iter(specs), None))
+
+    def preload_for(self, spec: Spec) -> Preload:
+        if imports := self.imports.get(spec.workload.get("_target_", "")):
+            return Preload(self.preload, imports, [self.folder, *self.import_paths])
+        return Preload(self.preload)
 
     def moved_to(self, folder: str) -> "Workspace":
         """Paths outside the working folder mean nothing on another machine."""

@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 import ray
 
+from orchestrator.cluster.node import spare
 from orchestrator.cluster.node.cores import CoreClaim
 from orchestrator.cluster.node.processes import ForkServer, RankProcess, memory_file
 from orchestrator.cluster.node.supervise import supervise
 from orchestrator.cluster.node.workspace import Share, Workspace
 from orchestrator.cluster.ray.placement import Node
-from orchestrator.core.spec import digest
+from orchestrator.core.spec import Spec, digest
 from orchestrator.core.task import Launch, Outcome
 from orchestrator.host import machine, shipping
 
@@ -26,7 +27,7 @@ _MOST_SERVERS = 8
 
 
 class Agent:
-    def __init__(self, workspace: Workspace, node: Node) -> None:
+    def __init__(self, workspace: Workspace, node: Node, spare_at: str | None) -> None:
         self._workspace = workspace
         self._has_folder = False
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
@@ -36,7 +37,8 @@ class Agent:
         self._servers: dict[str, ForkServer] = {}
         self._stores: dict[str, socket.socket] = {}
         self._aborted: dict[str, threading.Event] = {}
-        self._server({})  # starts importing torch while the driver prepares
+        # It imports torch while the driver prepares.
+        self._spare: ForkServer | None = spare.take(spare_at)
         self._machine = machine.describe() | {"node": node.id[:8], "address": node.address}
 
     def describe(self) -> tuple[dict[str, Any], bool]:
@@ -44,7 +46,10 @@ class Agent:
         return self._machine | {"allowed_cores": sorted(os.sched_getaffinity(0))}, self._has_folder
 
     def use_folder_if_same(self, identity: Any) -> bool:
-        self._has_folder |= shipping.identity(Path(self._workspace.folder)) == identity
+        is_same = shipping.identity(Path(self._workspace.folder)) == identity
+        with self._lock:
+            if is_same and not self._has_folder:
+                self._settle_in()
         return self._has_folder
 
     def unpack_folder(self, archive: bytes) -> None:
@@ -53,7 +58,12 @@ class Agent:
                 self._unpacked = tempfile.TemporaryDirectory(prefix="orchestrator-")
                 shipping.unpack(archive, self._unpacked.name)
                 self._workspace = self._workspace.moved_to(self._unpacked.name)
-                self._has_folder = True
+                self._settle_in()
+
+    def _settle_in(self) -> None:
+        self._has_folder = True
+        if self._workspace.first:
+            self._server(self._workspace.first)
 
     def listen(self, run: str) -> tuple[str, int]:
         """Opens the rendezvous socket now, so that nothing takes its port before rank 0 runs."""
@@ -75,7 +85,7 @@ class Agent:
         # On one node ranks meet in a file: torch's TCP store asks DNS for each client's name.
         one_node = len(share.ranks) == spec.world_size
         with self._lock, listening or nullcontext(), memory_file() as file:
-            server = self._server(spec.env)
+            server = self._server(spec)
             server.wait_until_ready()
             near = [machine.cores_near(gpu) for gpu in share.gpus]
             count = len(share.ranks) * (spec.cpus_per_rank or 1)
@@ -101,16 +111,21 @@ class Agent:
         self._aborted.setdefault(run, threading.Event()).set()
 
     def close(self) -> None:
-        for server in list(self._servers.values()):
+        for server in filter(None, [self._spare, *self._servers.values()]):
             server.close()
         if self._unpacked:
             self._unpacked.cleanup()
 
-    def _server(self, env: dict[str, str]) -> ForkServer:
-        """One per environment, since libraries read many variables as they load."""
-        server = self._servers.pop(key := digest(env), None)
+    def _server(self, spec: Spec) -> ForkServer:
+        """One for each set of libraries and of variables, many of which they read as they load."""
+        preload = self._workspace.preload_for(spec)
+        server = self._servers.pop(key := digest([spec.env, vars(preload)]), None)
         if server is None or not server.alive:
-            server = ForkServer(env, self._workspace.preload)
+            if self._spare and self._spare.alive and not spec.env:
+                server, self._spare = self._spare, None
+            else:
+                server = ForkServer.start(spec.env)
+            server.load(preload)
         self._servers[key] = server
         if len(self._servers) > _MOST_SERVERS:
             self._servers.pop(next(iter(self._servers))).close()
@@ -119,6 +134,8 @@ class Agent:
     def _launch(self, share: Share, rank: int, claim: CoreClaim) -> Launch:
         defaults = self._workspace.env | {"GLOO_SOCKET_IFNAME": _interface_of(self._address)}
         env = {name: value for name, value in defaults.items() if value and name not in os.environ}
+        # A server that the driver started knows nothing of this Ray.
+        env |= {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         return self._workspace.launch(share, rank, claim.of_rank(rank - share.ranks.start), env)
 
 

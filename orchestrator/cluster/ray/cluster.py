@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from orchestrator.cluster.node import spare
 from orchestrator.cluster.node.workspace import Workspace
 from orchestrator.cluster.ray import autoscaler
 from orchestrator.cluster.ray.connection import connected
@@ -33,9 +34,9 @@ def open_cluster(
     if for_jobs.startswith(("http://", "https://")) and address in (None, for_jobs):
         say("RAY_ADDRESS is a URL, which is for `orchestrator submit`. This runs on this machine.")
         address = None
-    with connected(address, num_cpus, log, say) as private:
+    with connected(address, num_cpus, log, say) as private, spare.offered(private) as spare_at:
         workspace = Workspace.here(specs, {"NCCL_SOCKET_IFNAME": "lo"} if private else {})
-        fleet = Fleet(workspace, grows=autoscaler.is_there())
+        fleet = Fleet(workspace, spare_at, grows=autoscaler.is_there())
         try:
             if not private:
                 scout(specs, fleet, patience, say)

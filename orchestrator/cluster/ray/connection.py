@@ -45,22 +45,22 @@ _LONGEST_SOCKET_FOLDER = 22
 @contextlib.contextmanager
 def connected(
     address: str | None, num_cpus: int | None, log: Path, say: Callable[[str], None]
-) -> Iterator[bool]:
-    """Yields whether the instance is private. A caller's own connection is used and left open."""
+) -> Iterator[str | None]:
+    """Yields the folder of a private instance. A caller's own connection is used and left open."""
     with _never_starting_a_default_ray():
         if ray.is_initialized():
             current = head_address()
             if num_cpus or (address and not _same(address, current)):
                 key = f"ray.num_cpus={num_cpus}" if num_cpus else f"ray.address={address}"
                 raise ClusterError(f"{key}: this process is already connected to Ray at {current}")
-            yield False
+            yield None
             return
         with (
             _logging_to(log),
             ray_private.leaving_signals_alone(),
-            _joined(address, log, say) if address else _private(num_cpus),
+            _joined(address, log, say) if address else _private(num_cpus) as folder,
         ):
-            yield not address
+            yield folder
 
 
 def _same(address: str, current: str) -> bool:
@@ -93,7 +93,7 @@ def _own_token() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _private(num_cpus: int | None) -> Iterator[None]:
+def _private(num_cpus: int | None) -> Iterator[str]:
     # Ray's socket paths must fit in 107 bytes.
     short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
@@ -106,7 +106,7 @@ def _private(num_cpus: int | None) -> Iterator[None]:
     ):
         try:
             _start(num_cpus or _usable_cpus(), folder, cast(IO[bytes], watch.stdin))
-            yield
+            yield folder
         finally:
             ray_private.shut_down_and_wait()
 

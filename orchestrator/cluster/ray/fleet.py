@@ -28,11 +28,11 @@ _RemoteAgent: Any = ray.remote(Agent)
 
 
 class Fleet:
-    def __init__(self, workspace: Workspace, *, grows: bool) -> None:
+    def __init__(self, workspace: Workspace, spare_at: str | None, *, grows: bool) -> None:
         # Whether an autoscaler may add nodes.
         self.grows = grows
         self.ledger = Ledger()
-        self._workspace = workspace
+        self._workspace, self._spare_at = workspace, spare_at
         self._agents: dict[str, Any] = {}
         self._machines: dict[str, dict[str, Any]] = {}
         self._last_used: dict[str, float] = {}
@@ -142,7 +142,7 @@ class Fleet:
             # A thread for each run that fits, and as many again to abort them.
             max_concurrency=2 * int(node.cpus) + 4,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-        ).remote(self._workspace, node)
+        ).remote(self._workspace, node, self._spare_at)
         return self._agents[node.id]
 
     def _send_folder(self, agent: Any, seconds: float = _START_SECONDS) -> dict[str, Any]:
