@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from pkgutil import resolve_name
 from typing import Any
@@ -21,7 +22,8 @@ from orchestrator.host.patching import replaced
 LOGGER = logging.getLogger("ray._private.worker")
 _CONSTANTS, _NODE = "ray._private.ray_constants", "ray._private.node:Node"
 _UTILS, _WORKER = "ray._private.utils", "ray._private.worker"
-_AUTO_INIT = "ray._private.auto_init_hook"
+_AUTO_INIT, _SERVICES = "ray._private.auto_init_hook", "ray._private.services"
+_NODE_SECONDS = 30.0
 
 
 def _find(owner: str, name: str) -> Any:
@@ -56,6 +58,7 @@ def start(folder: str, num_cpus: int, object_store_memory: int) -> None:
     _need(_NODE, "start_api_server")
     # A signal to the process group is for the driver, which then ends Ray in order.
     apart = functools.partial(subprocess.Popen, start_new_session=True)
+    get_node = _find(_SERVICES, "get_node")
     with (
         _replaced_if_there(_CONSTANTS, ENABLE_RAY_CLUSTER=False),
         # This process asks the cloud metadata services whatever the settings say.
@@ -64,7 +67,7 @@ def start(folder: str, num_cpus: int, object_store_memory: int) -> None:
         _replaced_if_there(_NODE, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
         # As in a minimal install, the node's agent then loads no metrics and no reporter.
         _replaced_if_there(_UTILS, get_dashboard_dependency_error=ImportError),
-        _replaced_if_there("ray._private.services", ConsolePopen=apart),
+        _replaced_if_there(_SERVICES, ConsolePopen=apart, get_node=_once_there(get_node)),
         without_uv(),
     ):
         ray.init(
@@ -76,6 +79,20 @@ def start(folder: str, num_cpus: int, object_store_memory: int) -> None:
             configure_logging=False,
             _temp_dir=folder,
         )
+
+
+def _once_there(get_node: Callable[..., Any]) -> Callable[..., Any]:
+    """Ray itself looks for its new node only once a second."""
+
+    def promptly(gcs_address: str, *args: Any, **kwargs: Any) -> Any:
+        deadline = time.monotonic() + _NODE_SECONDS
+        with contextlib.suppress(Exception):  # Ray's own call says what is wrong
+            client = _need("ray._raylet", "GcsClient")(address=gcs_address)
+            while not client.get_all_node_info(timeout=1) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        return get_node(gcs_address, *args, **kwargs)
+
+    return promptly
 
 
 def shut_down_and_wait() -> None:
