@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -55,6 +56,8 @@ def connected(
                 raise ClusterError(f"{key}: this process is already connected to Ray at {current}")
             yield None
             return
+        # Ray 2.55 gives this advice at every start. Ranks get their GPUs from us.
+        warnings.filterwarnings("ignore", ".*RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", FutureWarning)
         with (
             _logging_to(log),
             ray_private.leaving_signals_alone(),
@@ -181,12 +184,16 @@ def _join(address: str, log: Path, say: Callable[[str], None]) -> None:
 
 
 def _cause(error: Exception) -> str:
-    if not isinstance(error, AuthenticationError):
-        return (str(error).strip() or type(error).__name__).splitlines()[0]
-    return (
-        "it refused the token, or the lack of one. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to "
+    advice = (
+        "refused the token, or the lack of one. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to "
         "the cluster's token, or RAY_AUTH_MODE=disabled if it has none"
     )
+    if isinstance(error, AuthenticationError):
+        return f"it {advice}"
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    # Ray 2.55 does not tell a refusal from other failures.
+    is_vague = cause.startswith("Failed to connect to Ray cluster")
+    return f"{cause}. It may have {advice}" if is_vague else cause
 
 
 def head_address() -> str:
