@@ -93,7 +93,7 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(gated, stop, status):
     assert started() == [3, 4, 5]
     assert [row["status"] for row in json.loads(again.stdout)] == ["ok"] * 6
     assert again.stderr.splitlines()[0] == "6 trials, 3 already stored"
-    assert len(again.stderr.strip().splitlines()) == 5
+    assert again.stderr.splitlines()[4].startswith("Results and report.html are in")
 
 
 def test_only_new_points_and_changed_things_run_again(gated):
