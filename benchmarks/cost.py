@@ -1,6 +1,6 @@
 """What a two-rank trial (a 64-wide MLP, 25 steps) costs here, under torchrun and under Ray Train.
 
-Needs Ray Train: `pip install 'ray[train]'`.
+Needs Ray Train: `pip install 'ray[train]'`. `cost.py cold` only compares a cold start with Python's.
 """
 
 import re
@@ -36,8 +36,23 @@ def one_more_of_ray_trains():
     return median(map(float, re.findall(r"^seconds (\S+)", output, re.MULTILINE)[1:]))
 
 
+def cold_start(folder):
+    """One rank, from the shell to the report, in turns with a plain script."""
+    lone = [*OURS, *TRIAL[2:]]
+    pairs = [
+        (wall(*lone, f"output={folder}/lone{n}"), wall(sys.executable, "bare_trial.py"))
+        for n in range(7)
+    ]
+    ours, bare = map(median, zip(*pairs, strict=True))
+    print(f"      one rank from a cold start: {ours:.2f} s; bare Python {bare:.2f} s")
+    check("cold start, ours / bare Python", median(a / b for a, b in pairs), at_most=1.5)
+
+
 if __name__ == "__main__":
     with scratch() as folder:
+        cold_start(folder)
+        if sys.argv[1:] == ["cold"]:
+            finish()
         ours, verified = (one_more_of_ours(folder, verify) for verify in (False, True))
         peers = {
             "torchrun": median(wall(*TORCHRUN, "torchrun_trial.py") for _ in range(3)),
