@@ -76,13 +76,23 @@ def table_text(table: Table, *, colour: bool = False) -> str:
             room = WIDTH - _width([place, *(one for one in columns if one.role != "detail")])
             columns.insert(0, _Sized(table.names(), max(_NARROWEST_NAME, room - len(_GAP))))
             legend = [*filter(None, [table.variants.naming_rule]), *legend]
-    blocks = [[place]]
-    for column in sorted(columns, key=lambda one: one.role == "detail"):
-        if len(blocks[-1]) > 1 and _width([*blocks[-1], column]) > WIDTH:
-            blocks.append([place])
-        blocks[-1].append(column)
+    blocks = _blocks(place, columns)
     texts = ("\n".join(_lines(block, table, colour=colour)) for block in blocks)
     return "\n\n".join([*texts, *([wrapped(legend)] if legend else [])])
+
+
+def _blocks(place: "_Sized", columns: list["_Sized"]) -> list[list["_Sized"]]:
+    """If the details do not all fit they move down together, so that no stray column is left."""
+    groups = [[one for one in columns if (one.role == "detail") == last] for last in (False, True)]
+    if _width([place, *columns]) <= WIDTH:
+        return [[place, *groups[0], *groups[1]]]
+    blocks: list[list[_Sized]] = []
+    for group in groups:
+        for number, column in enumerate(group):
+            if not number or _width([*blocks[-1], column]) > WIDTH:
+                blocks.append([place])
+            blocks[-1].append(column)
+    return blocks
 
 
 class _Sized:
