@@ -79,8 +79,11 @@ def _table(table: Table, columns: list[Column]) -> dict[str, object]:
 
 
 def _cells(column: Column) -> list[str]:
+    if column.role == "name":  # it wraps between its parts
+        parts = (escape(text).replace(", ", ",</span> <span>") for text in column.cells)
+        return [f'<td class="name"><span>{text}</span></td>' for text in parts]
     if column.numbers is None:
-        role = f' class="{column.role}"' if column.role in ("setting", "name") else ""
+        role = ' class="setting"' if column.role == "setting" else ""
         return [f"<td{role}>{escape(text)}</td>" for text in column.cells]
     return [
         f"<td>{escape(text)}</td>"
