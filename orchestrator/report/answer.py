@@ -18,7 +18,7 @@ from orchestrator.report.ranking import margin, plus_or_minus, ranking, times
 from orchestrator.report.scaling import scaling
 from orchestrator.report.snippet import commands
 from orchestrator.report.subject import model_of, subject
-from orchestrator.report.table import row_numbers, rows_by_text
+from orchestrator.report.table import about_rows, row_numbers, rows_by_text
 from orchestrator.report.variants import Variants
 
 # Keys that can change what is learnt, not only how fast. The global batch is looked at apart.
@@ -45,7 +45,7 @@ def sweep_document(results: Ranked) -> Document:
         units.several(len(results), "trial"),
         _no_winner(results),
         table,
-        failures=[f"{row_numbers(rows)} {text}" for text, rows in failures.items()],
+        failures=[about_rows(rows, text) for text, rows in failures.items()],
         scaling=series,
         charts=lambda: panels(results, table, series()),
         environment=environment_of(results),
@@ -56,14 +56,14 @@ def sweep_document(results: Ranked) -> Document:
         answer.fill_in(document)
         # The gain rests on these two rows, so their notes stand beside it.
         for text in [t for t, rows in notes.items() if {answer.row, answer.base_row} & {*rows}]:
-            document.warnings.append(f"{row_numbers(notes.pop(text))} {text}")
+            document.warnings.append(about_rows(notes.pop(text), text))
         if diagnosis := results.best.profile.get("diagnosis"):
-            document.details.append(f"{row_numbers(diagnoses.pop(diagnosis))} {diagnosis}")
+            document.details.append(about_rows(diagnoses.pop(diagnosis), diagnosis))
     document.warnings += _failures_in_brief(results)
     document.details += _coverage(results)
     if sources := sorted({t.metrics["peak_source"] for t in results if t.metrics.get("mfu")}):
         document.notes.append(f"MFU is against a {' or '.join(sources)} peak.")
-    document.notes += [f"{row_numbers(rows)} {text}" for text, rows in (diagnoses | notes).items()]
+    document.notes += [about_rows(rows, text) for text, rows in (diagnoses | notes).items()]
     return document
 
 

@@ -13,8 +13,8 @@ from orchestrator.report import charts
 from orchestrator.report.charts import MOST_BARS, Bar, Bars, Chart, first_of
 from orchestrator.report.document import Command, Document
 from orchestrator.report.snippet import as_typed
-from orchestrator.report.subject import subject
-from orchestrator.report.table import Column, Table, row_numbers, rows_by_text
+from orchestrator.report.subject import plain_name, subject
+from orchestrator.report.table import Column, Table, about_rows, row_numbers, rows_by_text
 from orchestrator.report.variants import Variants
 
 _RATE, _STEP, _ERROR = "predicted_samples_per_s", "predicted_step_time_s", "predicted_error"
@@ -26,13 +26,20 @@ def _about(show: Callable[[float], str]) -> Callable[[float], str]:
     return lambda value: f"~{show(value)}"
 
 
+def _duration(days: float) -> str:
+    if days >= 2:
+        return f"{units.rate(days)} days"
+    hours = days * 24
+    return f"{units.rate(hours)} hours" if hours >= 1 else f"{units.rate(hours * 60)} min"
+
+
 # The metric, the title and the text of each column, and whether it is essential.
 _COLUMNS: list[tuple[str, str, Callable[[Any], str], bool]] = [
     (_RATE, "samples/s", _about(units.rate), True),
     (_ERROR, "error", lambda error: f"±{error:.0%}", True),
     ("predicted_mfu", "MFU", _about("{:.0%}".format), True),
     ("peak_memory_bytes", "memory", _about(units.size), True),
-    ("predicted_days", "days", _about(units.rate), True),
+    ("predicted_days", "time", _about(_duration), True),
     ("predicted_cost", "cost", _about(units.rate), True),
     (_STEP, "predicted step", _about(units.seconds), False),
     ("predicted_tokens_per_s", "tokens/s", _about(units.count), False),
@@ -66,17 +73,22 @@ def plan_document(results: Ranked) -> Document:
         details=list(_details(trials, best, about)),
         warnings=[about["nearest"]] if about.get("nearest") else [],
         commands=list(_commands(about)),
-        failures=[f"{row_numbers(rows)} {text}" for text, rows in failures.items()],
+        failures=[about_rows(rows, text) for text, rows in failures.items()],
         charts=lambda: _charts(trials, table),
         arguments=results.study.command,
     )
+    chosen = (
+        best and _rate(best) and table.variants.label(0, {"precision"} & {*table.variants.keys})
+    )
+    if chosen and chosen != "precision=fp32":
+        document.warnings.append(f"This changes the training, so check that it learns: {chosen}.")
     if rivals := _within_the_error(trials):
         document.warnings.append(
             f"{row_numbers(rivals)}: within the expected error of #1, so measure before you choose."
         )
     for text, rows in notes.items():
         is_beside = best and rows[0] == 0
-        (document.warnings if is_beside else document.notes).append(f"{row_numbers(rows)} {text}")
+        (document.warnings if is_beside else document.notes).append(about_rows(rows, text))
     return document
 
 
@@ -112,7 +124,13 @@ def _sentence(
 ) -> str:
     if not trials:
         return "Nothing could be planned."
-    start = f"For {subject(best or trials[0], hardware)},"
+    first = best or trials[0]
+    if hardware:
+        # Without a winner, the sentence is about every row.
+        sizes = {t.config.get("world_size") for t in ([first] if _rate(first) and best else trials)}
+        count = f"{sizes.pop()} x " if len(sizes) == 1 else ""
+        hardware = count + plain_name(hardware)
+    start = f"For {subject(first, hardware)},"
     if best is None:
         if any(trial.metrics for trial in trials):
             return f"{start} no configuration is predicted to fit."
@@ -130,12 +148,12 @@ def _sentence(
     figures += f" (expect ±{error:.0%})" if (error := metrics.get(_ERROR)) else ""
     figures += f" with {memory}"
     if days := metrics.get("predicted_days"):
-        figures += f", so training takes {units.rate(days)} days"
+        figures += f", so training takes {_duration(days)}"
     if cost := metrics.get("predicted_cost"):
         figures += f" and costs {units.rate(cost)}"
     if not variants.keys:
         return f"{start} the prediction is {figures}."
-    return f"{start} the fastest that fits is predicted to be {variants.name(0)}: {figures}."
+    return f"{start} the fastest that fits ({variants.name(0)}) is predicted to reach {figures}."
 
 
 def _details(trials: Sequence[Trial], best: Trial | None, about: dict[str, Any]) -> Iterator[str]:
@@ -148,10 +166,30 @@ def _details(trials: Sequence[Trial], best: Trial | None, about: dict[str, Any])
             if seconds
         )
         yield f"Its predicted step of {units.seconds(sum(parts))} is {', '.join(shares)}."
+    yield from _by_size(trials)
     if considered := about.get("considered"):
         yield f"{considered:,} layouts were searched, and {len(trials):,} are shown."
     if config := about.get("config"):
         yield f"The best layout's config is in {as_typed(Path(config))}."
+
+
+def _by_size(trials: Sequence[Trial]) -> Iterator[str]:
+    """What each number of ranks would buy."""
+    fastest: dict[int, int] = {}
+    for index, trial in enumerate(trials):
+        if _fits(trial) and _rate(trial):
+            fastest.setdefault(trial.config["world_size"], index)
+    if not 1 < len(fastest) < len(trials):  # else the table says just that
+        return
+    for ranks, index in sorted(fastest.items()):
+        metrics = trials[index].metrics
+        figures = [f"about {units.rate(_rate(trials[index]) or 0)} samples/s"]
+        if days := metrics.get("predicted_days"):
+            figures.append(_duration(days))
+        if cost := metrics.get("predicted_cost"):
+            figures.append(f"a cost of {units.rate(cost)}")
+        size = units.several(ranks, "rank")
+        yield f"On {size}, the fastest is #{index + 1}: {', '.join(figures)}."
 
 
 def _commands(about: dict[str, Any]) -> Iterator[Command]:

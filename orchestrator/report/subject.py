@@ -42,10 +42,8 @@ def hardware_of(trial: Trial) -> str | None:
     if not (machines := trial.environment.get("machines")):
         return None
     gpus = sum(len(machine.get("gpu_ids", ())) for machine in machines)
-    kinds = (
-        _TRADE_MARKS.sub("", machine.get("gpu" if gpus else "cpu") or "") for machine in machines
-    )
-    kind = " and ".join(dict.fromkeys(" ".join(name.split()) for name in kinds))
+    kinds = (plain_name(machine.get("gpu" if gpus else "cpu") or "") for machine in machines)
+    kind = " and ".join(dict.fromkeys(kinds))
     if not kind:
         return None
     if gpus:
@@ -53,6 +51,10 @@ def hardware_of(trial: Trial) -> str | None:
     if len(machines) > 1:
         return f"{len(machines)} nodes with {kind} CPUs"
     return f"one {machines[0].get('cores', 1)}-core {kind} CPU"
+
+
+def plain_name(processor: str) -> str:
+    return " ".join(_TRADE_MARKS.sub("", processor).split())
 
 
 def _program(command: str | Sequence[str]) -> str:

@@ -68,6 +68,11 @@ def rows_by_text(texts_by_row: Iterable[Iterable[str | None]]) -> dict[str, list
     return found
 
 
+def about_rows(indices: Sequence[int], text: str) -> str:
+    would_run_on = len(indices) > _MOST_NAMED or text[:1].isdigit()
+    return f"{row_numbers(indices)}{':' if would_run_on else ''} {text}"
+
+
 def row_numbers(indices: Sequence[int]) -> str:
     more = f" and {len(indices) - _MOST_NAMED} more" if len(indices) > _MOST_NAMED else ""
     return ", ".join(f"#{index + 1}" for index in indices[:_MOST_NAMED]) + more

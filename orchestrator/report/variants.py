@@ -22,6 +22,8 @@ _DEGREES |= {"parallel.expert": "EP", "accumulation": "accum"}
 _TITLES = _DEGREES | {
     "batch_size": "batch",
     "global_batch": "global batch",
+    "master_weights": "master weights",
+    "parallel.shard": "shards of",
     "optimizer.fused": "fused optimizer",
     "parallel.sequence": "sequence parallel",
     "parallel.vocab": "vocab parallel",

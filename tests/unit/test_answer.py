@@ -14,6 +14,7 @@ from rich.cells import cell_len
 import orchestrator
 from orchestrator import Results
 from orchestrator.cli import main
+from orchestrator.core.study import Study
 from orchestrator.report import charts, formats
 from orchestrator.report.snippet import shell_line
 from orchestrator.report.subject import hardware_of, model_of
@@ -172,6 +173,37 @@ def test_points_that_lie_together_get_one_label():
     places = {"#1": (100, 10), "#2": (101, 9.9), "#3": (100, 5), "#4": (50, 9.9)}
     (plot,) = charts.speed_against_memory([(n, n, *at) for n, at in places.items()], "samples/s")
     assert sorted(filter(None, plot.traces[0]["text"])) == ["#1", "#3", "#4"]
+
+
+def planned(ranks, precision, rate):
+    """Of 864 million samples, at 1 for each rank and hour."""
+    hours = 864e6 / rate / 3600
+    metrics = {
+        "fits": True,
+        "peak_memory_bytes": 2**30,
+        "predicted_samples_per_s": rate,
+        "predicted_days": hours / 24,
+        "predicted_cost": hours * ranks,
+    }
+    config = {"workload": GPT, "world_size": ranks, "precision": precision}
+    return orchestrator.Trial(f"{ranks}{precision}", "ok", config=config, metrics=metrics)
+
+
+def test_a_plan_names_its_gpus_and_the_best_of_each_size():
+    rows = [planned(8, "bf16", 4000), planned(32, "bf16", 10_000), planned(32, "fp8", 12_000)]
+    study = Study(search={"plan": {"hardware": "NVIDIA H200"}})
+    document = formats.document_of(Results(rows, study=study))
+    assert document.sentence == (
+        "For gpt 124m on 32 x H200, the fastest that fits (32 ranks, fp8) is predicted to reach "
+        "about 12,000 samples/s with 1 GiB a rank, so training takes 20 hours and costs 640."
+    )
+    assert document.details[1:] == [
+        "On 8 ranks, the fastest is #3: about 4,000 samples/s, 2.5 days, a cost of 480.",
+        "On 32 ranks, the fastest is #1: about 12,000 samples/s, 20 hours, a cost of 640.",
+    ]
+    assert document.warnings == [
+        "This changes the training, so check that it learns: precision=fp8."
+    ]
 
 
 def test_a_comparison_opens_with_its_worst_change(tmp_path, capsys):
