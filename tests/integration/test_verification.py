@@ -167,3 +167,15 @@ def test_routing_is_verified_on_two_ranks_under_the_advised_mode(folder):
     case = {"workload": model("brought.routed"), "capture": "compile_harvest", "world_size": 2}
     trial = run_cases({"routed": case | {"parallel": {"find_unused": True}}})["routed"]
     assert (trial.status, trial.verified) == ("ok", True), trial.error
+
+
+@pytest.mark.slow
+def test_verifying_compiles_nothing_that_measuring_has_compiled(folder, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := folder / ".compiled"))
+    fused = {"workload": ("gpt", {"layers": 1, "dropout": 0.1}), "capture": "fused"}
+    cases, built = {"fused": fused, "compile": {"workload": "mlp", "capture": "compile"}}, []
+    for verify in (False, True):
+        trials = run_cases(cases, f"verify={verify}", "batch_size=2", "clip_grad_norm=1")
+        built.append({*cache.glob("fxgraph/*/*/*"), *cache.glob("*/*.so")})
+    assert [trial.verified for trial in trials.values()] == [True, True]
+    assert built[1] == built[0] != set()
