@@ -1,6 +1,7 @@
 """What a two-rank trial (a 64-wide MLP, 25 steps) costs here, under torchrun and under Ray Train.
 
-Needs Ray Train: `pip install 'ray[train]'`. `cost.py cold` only compares a cold start with Python's.
+Needs Ray Train: `pip install 'ray[train]'`.
+`cost.py cold` only compares a cold start with Python's.
 """
 
 import re
@@ -26,8 +27,10 @@ def wall(*command, status=0):
     return time.perf_counter() - start
 
 
-def one_more_of_ours(folder, verify):
-    overrides = [*TRIAL, f"seed=range({TRIALS})", f"verify={verify}", f"output={folder}/{verify}"]
+def one_more_of_ours(folder, verify, key="seed"):
+    """With another seed, a trial needs a reference of its own. Most sweeps' trials share one."""
+    overrides = [*TRIAL, f"{key}=range({TRIALS})", f"verify={verify}"]
+    overrides.append(f"output={folder}/{key}-{verify}")
     return seconds_a_trial(orchestrator.sweep(overrides, quiet=True))
 
 
@@ -54,6 +57,7 @@ if __name__ == "__main__":
         if sys.argv[1:] == ["cold"]:
             finish()
         ours, verified = (one_more_of_ours(folder, verify) for verify in (False, True))
+        sharing = one_more_of_ours(folder, True, "labels.copy")
         peers = {
             "torchrun": median(wall(*TORCHRUN, "torchrun_trial.py") for _ in range(3)),
             "Ray Train": one_more_of_ray_trains(),
@@ -62,9 +66,11 @@ if __name__ == "__main__":
             (wall(*OURS, *TRIAL, f"output={folder}/{n}"), wall(*RAY_TRAIN, "1")) for n in range(3)
         ]
     print(f"      one more trial: {ours:.3f} s, or {verified:.3f} s verified")
+    print(f"      verified against a reference that the trials share: {sharing:.3f} s")
     for name, seconds in peers.items():
         print(f"      {name}: {seconds:.2f} s, or {seconds / verified:.3g} times ours verified")
         check(f"{name} / ours", seconds / ours, at_least=20)
+    check("torchrun / ours verified", peers["torchrun"] / verified, at_least=30)
     cold, theirs = map(median, zip(*pairs, strict=True))
     print(f"      a lone trial from a cold start: {cold:.1f} s verified; Ray Train {theirs:.1f} s")
     check("cold start, ours / Ray Train", cold / theirs, at_most=1)

@@ -19,7 +19,12 @@ from orchestrator.report.formats import FORMATS
 
 def sweep(folder, count):
     """Seconds a trial, and the most memory that the driver held."""
-    overrides = [f"seed=range({count})", "measure.repeats=1", "device=cpu", f"output={folder}"]
+    overrides = [
+        f"seed=range({count})",
+        "measure={steps:20,repeats:1}",
+        "device=cpu",
+        f"output={folder}",
+    ]
     driver = psutil.Popen(
         [*COMMAND, *overrides], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
