@@ -65,7 +65,8 @@ def main(folder, nodes):
     rng, seen = random.Random(0), set()
     workers = [nodes.add(*WORKER) for _ in range(2)]
     due = rng.sample(KINDS * (KILLS // len(KINDS)), KILLS)
-    marks = sorted(rng.sample(range(1, TRIALS - 10), KILLS))
+    # Rows arrive in bursts and each kill waits for a new one, so the last needs room to be late.
+    marks = sorted(rng.sample(range(1, TRIALS * 3 // 4), KILLS))
     overrides = [
         f"seed=range({TRIALS // 2})",
         "world_size=1,2",
