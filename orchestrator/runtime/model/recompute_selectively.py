@@ -18,7 +18,7 @@ from orchestrator.runtime.backend.torch_private import (
 )
 
 _ATEN = torch.ops.aten
-_PRODUCTS = [_ATEN.mm.default, _ATEN.addmm.default, _ATEN.convolution.default]
+_PRODUCTS = [getattr(_ATEN, name).default for name in ("mm", "addmm", "_scaled_mm", "convolution")]
 _ATTENTION = "aten::_scaled_dot_product_"
 
 
