@@ -15,6 +15,12 @@ _IN_FP32 = {F.layer_norm, F.group_norm, F.softmax, F.log_softmax} | {
 class GpuKernels(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if func is torch.Tensor.backward:
+            # A mode is off while it handles a call, and checkpointed blocks run again in this one.
+            # Given an edge in place of the tensor, torch does not hand the call back.
+            with self:
+                edge = torch.autograd.graph.get_gradient_edge(args[0])
+                return torch.autograd.backward(edge, kwargs.pop("gradient", None), **kwargs)
         if func is F.scaled_dot_product_attention:  # dropout would select the unfused kernel
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             kwargs.pop("dropout_p", None)

@@ -145,7 +145,8 @@ class Tracer(Counter):
             found.sums_gradients = self.is_backward and name == "aten::add"
             found.draws = torch.Tag.nondeterministic_seeded in op.tags
         if op is TO_COPY and self.buffer(args[0]).weight is not None and made:
-            self.buffer(made[0]).is_cast_weight = torch.is_autocast_cache_enabled()
+            is_autocasts = args[0].dtype == torch.float32 and made[0].element_size() == 2
+            self.buffer(made[0]).is_cast_weight = is_autocasts and torch.is_autocast_cache_enabled()
 
     def _touching(self, read: list[Tensor], written: list[Tensor]) -> Op:
         self.follow_backward()
