@@ -2,10 +2,12 @@
 
 import os
 import queue
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 from orchestrator.cluster.node.preload import Preload
 from orchestrator.cluster.node.processes import ForkServer, RankProcess
@@ -50,10 +52,11 @@ class LocalPlanner:
         try:
             self._events.put(Placed(task))
             share = Share(task, 0, range(task.spec.world_size), [], ("127.0.0.1", 0))
-            rank = RankProcess(
-                self._server, self._workspace.launch(share, 0, self._cores, {}), None
-            )
-            self._events.put(Finished(task, supervise([rank], task.spec.timeout, self._stopped)))
+            launch = self._workspace.launch(share, 0, self._cores, {})
+            with tempfile.TemporaryDirectory(prefix="plan-", ignore_cleanup_errors=True) as scratch:
+                rank = RankProcess(self._server, replace(launch, scratch=scratch), None)
+                outcome = supervise([rank], task.spec.timeout, self._stopped)
+            self._events.put(Finished(task, outcome))
         except Exception as error:
             self._events.put(error)
 
