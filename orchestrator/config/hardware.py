@@ -2,10 +2,11 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
+from orchestrator.config.files import read_mapping
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.gpus import GPUS
 from orchestrator.core.hardware import Constants, Hardware, of_gpu
@@ -19,14 +20,11 @@ _NEEDED = ("memory", "memory_gb_per_s", "tflops", "link_gb_per_s", "network_gb_p
 
 def read_hardware(name: str) -> Hardware:
     path = Path(name).expanduser()
+    content = read_mapping(path)
     try:
-        return _hardware(
-            OmegaConf.to_container(OmegaConf.create(path.read_text("utf-8-sig"))), path.stem
-        )
-    except OSError as error:
-        raise ConfigError(f"plan.hardware={name}: {error.strerror}") from None
-    except (ConfigError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"plan.hardware={name}: {' '.join(str(error).split())}") from None
+        return _hardware(content, path.stem)
+    except ConfigError as error:
+        raise ConfigError(f"plan.hardware={name}: {error}") from None
 
 
 def write_hardware(hardware: Hardware, path: Path) -> None:
@@ -42,9 +40,7 @@ def _rounded(value: object) -> object:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def _hardware(content: object, stem: str) -> Hardware:
-    if not isinstance(content, dict):
-        raise ConfigError("expected keys and values, such as `like: h100`")
+def _hardware(content: dict[Any, Any], stem: str) -> Hardware:
     values = {str(key): value for key, value in content.items()}
     like = _LIKE.check("like", values.pop("like", None))
     nested = {key: values.pop(key, {}) for key in ("tflops", "constants")}
