@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import Workload
@@ -118,3 +119,13 @@ def vectors(count=64):
     rng = torch.Generator().manual_seed(0)
     features = torch.randn(count, 16, generator=rng)
     return torch.utils.data.TensorDataset(features, torch.randint(10, (count,), generator=rng))
+
+
+def checkpointed() -> Workload:
+    """It recomputes a layer whose kernels on a GPU are not those on a CPU."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.1), nn.Linear(8, 8))
+
+    def loss(model, batch):
+        return checkpoint(model, batch, use_reentrant=False).sum()
+
+    return Workload(model, lambda count, rng: torch.randn(count, 8, generator=rng), loss)
