@@ -21,6 +21,8 @@ class Constants:
     product_efficiency: float = setting(0.9, kind=float, above=0)
     convolution_efficiency: float = setting(0.7, kind=float, above=0)
     attention_efficiency: float = setting(1.0, kind=float, above=0)
+    # What each petaFLOP adds: under a lasting load, a chip's clock falls as its rate rises.
+    throttling_s: float = setting(0.1, kind=float, at_least=0)
     # Of the stated bandwidths.
     memory_efficiency: float = setting(0.8, kind=float, above=0)
     link_efficiency: float = setting(0.75, kind=float, above=0)

@@ -14,7 +14,10 @@ _TILE, _DEPTH = 128, 4096
 # Of their rate, what tensor cores keep on operands that are not aligned.
 _UNALIGNED = 0.45
 # The host's time for a view and for a collective, in launches.
-_VIEW, _COLLECTIVE = 0.25, 4
+_VIEW, _COLLECTIVE = 0.25, 2
+# Short and long kernels alternate, so host and GPU wait for each other a little even when one of
+# them is ahead on the whole. The larger this is, the nearer their time is to the slower one's.
+_SHARPNESS = 4
 # A CPU gives a thread no less than this to work on.
 _GRAIN_BYTES = 2**18
 
@@ -53,7 +56,9 @@ class Kernels:
     def seconds(self, kernel: Kernel) -> float:
         threads = min(self._threads, max(1.0, kernel.bytes / _GRAIN_BYTES))
         moving = kernel.bytes / self._bandwidth
-        computing = 0.0 if kernel.kind == MEMORY else self._computing(kernel)
+        computing = 0.0
+        if kernel.kind != MEMORY:
+            computing = self._computing(kernel) + self._constants.throttling_s * kernel.flops / 1e15
         # Near the roofline's ridge, neither hides the other in full.
         return self._constants.kernel_s + math.hypot(moving, computing) / threads
 
@@ -61,7 +66,8 @@ class Kernels:
         hardware, constants = self._hardware, self._constants
         peak = self._peaks.get(kernel.dtype, self._exact)
         if kernel.kind == ATTENTION:
-            return kernel.flops / (peak * hardware.best_attention * constants.attention_efficiency)
+            share = hardware.best_attention * constants.attention_efficiency
+            return kernel.flops / (peak * share)
         is_convolution = kernel.kind == CONVOLUTION
         share = constants.convolution_efficiency if is_convolution else constants.product_efficiency
         if hardware.is_gpu and not kernel.is_aligned and kernel.dtype in self._peaks:
@@ -131,7 +137,11 @@ class Costs:
         """A host runs ahead of its GPU, and a CPU does both jobs."""
         if not self._hardware.is_gpu:
             return Seconds(host + device, talking)
-        return Seconds(max(host, device), max(host, device + talking) - max(host, device))
+        alone, with_talk = (
+            (host**_SHARPNESS + busy**_SHARPNESS) ** (1 / _SHARPNESS)
+            for busy in (device, device + talking)
+        )
+        return Seconds(alone, with_talk - alone)
 
     def collective(self, kind: str, axis: str, size: float, calls: int = 1) -> float:
         group = self._strategy.groups[axis]

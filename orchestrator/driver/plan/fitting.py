@@ -24,10 +24,10 @@ def fit(
     names: Sequence[str],
     ratios: Callable[[Constants], Sequence[float]],
     *,
-    doubt: float,
+    doubt: float | Sequence[float],
     weights: Sequence[float] | None = None,
 ) -> Fit:
-    """`ratios` are predicted over measured. `doubt` is the factor by which `start` may be off.
+    """`ratios` are predicted over measured. `doubt` is the factor by which a constant may be off.
 
     Gauss-Newton steps in logarithms. A constant that no measurement depends on stays as it is.
     """
@@ -42,10 +42,12 @@ def fit(
         return np.log(ratios(constants(shifts)))
 
     given = 1.0 if weights is None else np.array(weights)
-    shifts, pull = np.zeros(len(names)), (_NOISE / np.log(doubt)) ** 2
+    shifts, pull = np.zeros(len(names)), (_NOISE / np.log(np.array(doubt))) ** 2
 
     def cost(shifts: np.ndarray, errors: np.ndarray) -> float:
-        return float(np.sum(given * 2 * _NOISE * np.hypot(_NOISE, errors)) + pull * shifts @ shifts)
+        return float(
+            np.sum(given * 2 * _NOISE * np.hypot(_NOISE, errors)) + (pull * shifts) @ shifts
+        )
 
     errors = residuals(shifts)
     for _ in range(_MOST_STEPS):
@@ -63,5 +65,5 @@ def fit(
             break
         shifts, errors = shifts + step, after
     leverage = np.einsum("im,ij,jm->m", slopes, inverse, weighed)
-    left_out = np.minimum(np.abs(errors / (1 - leverage)), np.log(doubt))
+    left_out = np.minimum(np.abs(errors / (1 - leverage)), np.log(np.max(doubt)))
     return Fit(constants(shifts), list(np.expm1(left_out)))
