@@ -27,6 +27,7 @@ def report(arguments: list[str]) -> int:
     try:
         _report(session.load(options.folder), options)
     finally:
+        gc.freeze()  # nor is one due now, with the process about to end
         gc.enable()
     return 0
 

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from orchestrator.core import json_rows
 from orchestrator.core.module_tree import ModuleTree
 from orchestrator.core.results import Ranked
 from orchestrator.core.spec import flatten, settings_of
@@ -37,7 +37,7 @@ def as_json(results: Ranked) -> str:
         trial.to_dict() | {"speedup": (speedup := results.speedup(trial)) and speedup._asdict()}
         for trial in results
     )
-    lines = ",\n".join(map(json.JSONEncoder(check_circular=False).encode, rows))
+    lines = ",\n".join(map(json_rows.dumps, rows))
     return f"[\n{lines}\n]\n"
 
 

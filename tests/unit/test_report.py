@@ -7,10 +7,13 @@ from dataclasses import replace
 import pytest
 from helpers import measured as ok
 from helpers import stored
+from hypothesis import given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from orchestrator import Results, Trial
 from orchestrator.cli import main
+from orchestrator.core import json_rows
 from orchestrator.report import formats, labels
 from orchestrator.report.scaling import scaling
 
@@ -129,3 +132,15 @@ def test_a_terminal_gets_colour_unless_told_otherwise(tmp_path, capsys, monkeypa
 
 def test_equal_values_of_different_types_get_a_column():
     assert labels.varying([{"a": value, "b": 1} for value in (1, 1.0, True)]) == ["a"]
+
+
+TEXTS = st.text(st.characters(exclude_categories=()), max_size=5) | st.just("caf\udce9")
+VALUES = st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.none() | TEXTS
+
+
+@given(st.dictionaries(TEXTS, VALUES | st.lists(VALUES, max_size=3), max_size=4))
+def test_rows_are_read_and_written_as_the_standard_library_does(row):
+    line = json.dumps(row)
+    expected = repr(json.loads(line))
+    assert repr(json_rows.loads(line.encode())) == expected
+    assert repr(json.loads(json_rows.dumps(row).encode("ascii"))) == expected

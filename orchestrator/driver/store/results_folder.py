@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from orchestrator.core import json_rows
 from orchestrator.core.errors import ConfigError, StoreError
 from orchestrator.core.spec import digest
 from orchestrator.core.study import Study
@@ -32,7 +33,7 @@ def read(folder: Path) -> dict[str, Trial]:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                trial = Trial(**json.loads(line))
+                trial = Trial(**json_rows.loads(line))
                 trials[trial.id] = trial
         except (ValueError, TypeError) as error:
             raise ConfigError(
