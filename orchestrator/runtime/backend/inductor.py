@@ -36,7 +36,9 @@ _ON_CPU = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
 def preload() -> None:
     """For the fork server, so that no rank has to wait for it."""
     import torch._inductor.compile_fx  # noqa: F401
+    from torch._inductor.codecache import torch_key
 
+    torch_key()  # a hash of all of torch's source, which is part of each key in the cache
     with contextlib.suppress(ConfigError):  # the rank reports it
         _trim(cache_folder() / "inductor")
 
