@@ -13,6 +13,7 @@ from orchestrator.host.secrets import SHORTEST, introduced, is_secret, logins, v
 
 _LOGIN, _URL_LOGIN = "<login>", "URL_LOGIN"
 _PLACEHOLDER = re.compile(r"<([A-Z][A-Z0-9_]*)>")
+_VARIABLE = re.compile(r"\$\{oc\.env: ?(\w+)[^${}]*\}")
 _LONGEST_REMEMBERED = 200
 # The values that this process's configs gave as secrets, each with its name.
 _learned: dict[str, str] = {}
@@ -22,7 +23,9 @@ def learn(config: Any) -> None:
     """From now on, the secrets in this JSON data are hidden wherever else they turn up."""
 
     def note(text: str, key: str) -> str:
-        for value, name in _secrets_in(text, key):
+        # A Hydra app's own config comes unresolved.
+        resolved = _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text)
+        for value, name in _secrets_in(resolved, key):
             if len(value) >= SHORTEST:
                 _learned.setdefault(value, name)
         return text

@@ -1,8 +1,11 @@
 """Seeded, made-up tokens go in wherever text enters, and no output may hold a piece of one."""
 
 import gzip
+import os
 import random
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,6 +62,7 @@ class Planted:
         ]
 
 
+ORDINARY = {"tokens_per_sample": "10240000", "pad_token": "<|endoftext|>", "key": "sequence_length"}
 LEAKY = [
     *custom("leaky.build"),
     *["--config-dir=conf", "experiment=mine", "device=cpu", *QUICK],
@@ -67,6 +71,7 @@ LEAKY = [
     "+workload.password=${{oc.env:PLANTED_PLAINLY}}",
     "+workload.url='https://host/a?token={query}&b=1'",
     "+workload.repository='https://me:{login}@host/a.git'",
+    *(f"+workload.{key}='{value}'" for key, value in ORDINARY.items()),
 ]
 
 
@@ -78,9 +83,44 @@ def test_no_output_of_a_sweep_holds_a_token(folder, seed):
     trackers = ["track.tensorboard=made/board", "track.mlflow='nowhere://me:{tracker}@host'"]
     done = planted.run(*LEAKY, ends, "verify=false", "output=made/out", *trackers)
     assert [trial.status for trial in orchestrator.load("made/out")] == ["ok", "error"], done.stderr
+    assert ORDINARY.items() <= orchestrator.load("made/out").best.config["workload"].items()
     assert "track.mlflow was not written" in done.stderr
     logs = "".join(path.read_text() for path in Path("made/out/logs").iterdir())
     assert "whole: <PLANTED_TOKEN> cut: <part of PLANTED_TOKEN>" in logs
+    assert planted.leaks() == []
+
+
+@pytest.mark.slow
+def test_nor_of_a_plan(folder):
+    planted = Planted(4)
+    plan = ["plan", *LEAKY, "+workload.end=return"]
+    assert "<HUB_TOKEN>" in planted.run(*plan, "--cfg=job", "--resolve").stdout
+    assert "<HUB_TOKEN>" in planted.run(*plan, "--format=json").stdout
+    assert planted.run(*plan, "--search", "--format=html", "output=made/plan").stdout
+    assert "${oc.env:PLANTED_PLAINLY}" in Path("made/plan/planned.yaml").read_text()
+    assert "PermissionError" in planted.run("plan", *LEAKY, "+workload.end=raise").stdout
+    assert planted.leaks() == []
+
+
+@pytest.mark.slow
+def test_nor_of_a_hydra_app_under_the_launcher(folder):
+    planted = Planted(5)
+    Path("app.py").write_text(
+        "import hydra, leaky\n"
+        "@hydra.main(version_base=None)\n"
+        "def main(config):\n"
+        "    raise PermissionError(leaky.tell(*config.values()))\n"
+        "main()\n"
+    )
+    overrides = ["+api_key={key}", "+url='https://host/a?token={query}'"]
+    overrides.append("+password=${{oc.env:PLANTED_PLAINLY}}")
+    command = [sys.executable, "app.py", "-m", "hydra/launcher=orchestrator", "hydra.sweep.dir=app"]
+    command += [word.format(**planted.tokens) for word in overrides]
+    done = subprocess.run(command, env=os.environ | planted.env, capture_output=True, text=True)
+    # What Hydra itself writes and prints is the app's own.
+    Path("app/orchestrator-results").rename("made")
+    planted.printed["table"] = done.stdout
+    assert "<API_KEY>" in orchestrator.load("made")[0].error
     assert planted.leaks() == []
 
 
@@ -94,7 +134,6 @@ def test_nor_of_any_other_command_and_the_winner_runs_again(folder):
     for name in ("table", "json", "csv", "markdown", "html"):
         assert planted.run("report", "made/t", f"--format={name}").stdout
     assert planted.run("compare", "made/t", "made/t").stdout
-    assert "PermissionError" in planted.run("plan", *LEAKY, "+workload.end=raise").stdout
     for kind in ("command", "script"):
         command = "workload.command='python leaky.py --api-key {flag}'"
         known = "+env.PLANTED_PLAINLY=plain"
