@@ -32,6 +32,8 @@ def gateway(nodes):
     """A reverse proxy. `fault(method, path, forward)` may give a status in the head's place."""
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # an S3 client waits for `100 Continue`
+
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             headers = dict(self.headers) | {"Host": nodes.url.removeprefix("http://")}
@@ -107,6 +109,19 @@ def test_a_gateways_errors_are_outlasted_and_local_trackers_are_written_here(
     assert sorted(run.data.metrics["loss"] for run in runs) == [1, 2]
     best = orchestrator.load("out").best
     assert EventAccumulator(f"board/{best.id}").Reload().Scalars("loss")[0].value == best.losses[0]
+
+
+def test_a_tracker_at_a_uri_is_written_by_the_job_or_else_here(nodes, gateway, s3, folder):
+    variables = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    submit = ["submit", f"--address={nodes.url}", "--runtime-env=env.yaml", "--", *SPREAD]
+    gateway.fault = lambda *_: 403
+    refused = {"AWS_ENDPOINT_URL": gateway.url}
+    for writer, there, here in [("job", {}, refused), ("submitter", refused, {})]:
+        Path("env.yaml").write_text(json.dumps({"env_vars": variables | there}))
+        done = command(nodes, *submit, f"track.tensorboard=s3://bucket/{writer}", **here)
+        assert len(s3.find(f"bucket/{writer}")) == 1
+        assert done.stderr.count("was not written") == (writer == "submitter")
+    assert not Path("s3:").exists()
 
 
 def test_results_outlast_the_jobs_log(nodes, gateway, folder, tmp_path_factory):

@@ -2,31 +2,14 @@
 
 from pathlib import Path
 
-import fsspec
 import pytest
 from helpers import ROOT, custom
-from moto.server import ThreadedMotoServer
 
 import orchestrator
 from benchmarks.harness.processes import QUICK
 from orchestrator import ConfigError
 from orchestrator.host import shipping
 from orchestrator.report import sinks
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a-test-key-id")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-test-secret")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    files = fsspec.filesystem("s3", skip_instance_cache=True)
-    files.mkdir("bucket")
-    yield files
-    files.rm("bucket", recursive=True)  # the next server would still hold it
-    server.stop()
 
 
 @pytest.mark.slow
