@@ -1,6 +1,7 @@
 """What goes to a cluster, and how results come back. Nothing here starts Ray."""
 
 import base64
+import socket
 import subprocess
 import sys
 import tarfile
@@ -29,7 +30,14 @@ PATTERNS = """
     !src/data *.p? #a.py !*.pt src/** !src !data/ src/* *
 """.split()  # noqa: SIM905
 IGNORED = st.lists(st.sampled_from(PATTERNS), max_size=4)
-NOWHERE = "--address=http://127.0.0.1:1"
+
+
+@pytest.fixture
+def nowhere():
+    """A port of the test's own, which refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def write(folder, files):
@@ -69,10 +77,10 @@ def test_an_ignore_file_from_windows_is_read_or_refused(tmp_path):
         shipping.files_to_ship(tmp_path)
 
 
-def test_what_the_config_names_and_is_ignored_gets_a_warning(folder, capsys):
+def test_what_the_config_names_and_is_ignored_gets_a_warning(nowhere, folder, capsys):
     write(folder, {".gitignore": "data/\nspread.py", "data/a.txt": "", "kept/b.txt": ""})
     paths = ["+workload.a=data", "+workload.b=kept/b.txt"]
-    assert main(["submit", NOWHERE, "--", *custom("spread.build"), *paths]) == 1
+    assert main(["submit", f"--address={nowhere}", "--", *custom("spread.build"), *paths]) == 1
     *warnings, _ = capsys.readouterr().err.splitlines()
     assert [line.split()[1] for line in warnings] == ["data", "spread.py"]
 
@@ -87,23 +95,23 @@ def test_what_the_config_names_and_is_ignored_gets_a_warning(folder, capsys):
         ("working_dir: .", "no working_dir"),
     ],
 )
-def test_a_wrong_runtime_environment_is_named(folder, capsys, text, words):
+def test_a_wrong_runtime_environment_is_named(nowhere, folder, capsys, text, words):
     write(folder, {"env.yaml": text})
-    assert main(["submit", NOWHERE, "--runtime-env=env.yaml"]) == 2
+    assert main(["submit", f"--address={nowhere}", "--runtime-env=env.yaml"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
     assert "q1w2e3r4t5" not in line
 
 
-def test_a_url_in_ray_address_is_for_submit_alone(folder, capsys, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")
+def test_a_url_in_ray_address_is_for_submit_alone(nowhere, folder, capsys, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", nowhere)
     assert main(["submit"]) == 1
-    assert "cannot reach Ray's Jobs API at http://127.0.0.1:1" in capsys.readouterr().err
+    assert f"cannot reach Ray's Jobs API at {nowhere}" in capsys.readouterr().err
     assert main(["ray.num_cpus=1", "tune.budget=1"]) == 2  # it got past the address
     assert "tune.budget is for" in capsys.readouterr().err
-    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setenv("RAY_ADDRESS", address := nowhere.removeprefix("http://"))
     assert main(["submit"]) == 2
-    assert "RAY_ADDRESS=127.0.0.1:1: expected a URL" in capsys.readouterr().err
+    assert f"RAY_ADDRESS={address}: expected a URL" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -146,7 +154,7 @@ def test_a_record_of_the_first_release_is_read():
     assert wire.read(record(1).replace(" 1 ", " ")) == (None, "-", b"row 1" * 9)
 
 
-def test_submit_report_and_compare_need_nothing_of_linux(folder):
+def test_submit_report_and_compare_need_nothing_of_linux(nowhere, folder):
     """Our own modules see a system without its calls. The libraries are loaded before."""
     program = f"""
 import os, select, signal, sys
@@ -166,7 +174,8 @@ from orchestrator.cli import main
 
 stored = "{ROOT}/tests/stored/format-1"
 commands = [["report", stored, "--format=html"], ["compare", stored, stored]]
-print([main(command) for command in [*commands, ["submit", "{NOWHERE}"], [], ["plan"]]])
+commands += [["submit", "--address={nowhere}"], [], ["plan"]]
+print([main(command) for command in commands])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.endswith("[0, 0, 1, 1, 1]\n"), done.stderr
