@@ -4,7 +4,9 @@ A script may take several passes in a step, in any order. So its trace is one un
 them, and the settings that a workload's plan works out afterwards are applied as it runs.
 """
 
+import gc
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from orchestrator.core.script import TrainingScript
 from orchestrator.core.spec import Spec
 from orchestrator.core.trace import PLAIN, Call, Footprint, Passes, Trace, Unit, Update
 from orchestrator.runtime.backend.device import Stepping
-from orchestrator.runtime.backend.torch_private import running_backward_node
+from orchestrator.runtime.backend.torch_private import operands, running_backward_node
 from orchestrator.runtime.instruments.step_flops import uncounted_note
 from orchestrator.runtime.script.settings import PLAIN_STEPS, Settings
 from orchestrator.runtime.tasks.plan.fusion import Lives, fuse
@@ -25,6 +27,7 @@ from orchestrator.runtime.tasks.plan.tracer import Op, Tracer
 from orchestrator.runtime.tasks.script import census
 from orchestrator.runtime.tasks.script.timeline import Timeline, Training
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _KINDS = ("model", "executed", "elementwise")
 # What an operator belongs to. Evaluation and logging are the rest.
 _PASSES, _UPDATE, _REST = range(3)
@@ -92,7 +95,7 @@ class ScriptTrace:
             blocks=0,
             has_experts=False,
             buffer_bytes=sum(buffer.nbytes for buffer in self._model.buffers()),
-            batch_bytes=0,
+            batch_bytes=self._other_bytes(states),
             samples=census.samples_per_step([step], training, batch_dim, timeline.sequence_first),
             tokens=census.tokens_per_step([step]),
             # Its temporaries are in the unit's peak.
@@ -112,6 +115,18 @@ class ScriptTrace:
     @property
     def _parameters(self) -> list[Tensor]:
         return list(self._model.parameters())
+
+    def _other_bytes(self, states: dict[Tensor, Any]) -> int:
+        """Of what outlives a step. Beside a GPU, all but modules is taken to stay on the host."""
+        objects = gc.get_objects()
+        tensors = [each for each in objects if type(each) in _PLAIN and each.layout == torch.strided]
+        if self._spec.on_gpus:
+            modules = (each for each in objects if issubclass(type(each), torch.nn.Module))
+            tensors = [t for m in modules for t in (*m.parameters(False), *m.buffers(False))]
+        counted = [*self._parameters, *self._model.buffers()]
+        counted += [tensor for state in states.values() for tensor in operands([], state)]
+        buffers = set(map(self._tracer.buffer, tensors)) - set(map(self._tracer.buffer, counted))
+        return sum(buffer.size for buffer in buffers if buffer.born is None)
 
     def _label(self, spans: list[tuple[int, int, int]]) -> dict[str, float]:
         """Tells each operator what it belongs to, and returns the FLOPs of the passes."""
