@@ -48,7 +48,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         shape = self.shape
-        joined = self.qkv(self.attention_norm(x))
+        joined = self.widened(self.qkv, self.attention_norm(x))
         count, length, _ = joined.shape
         # Ranks that share a sequence trade it for heads, so attention sees all of it.
         whole = (count, -1, length * shape.context, self.size)
@@ -66,7 +66,14 @@ class Block(nn.Module):
         if shape.arch != "llama":  # a fused kernel writes its result in the order that is wanted
             mixed = mixed.transpose(1, 2)
         x = x + F.dropout(self.out(mixed.reshape(count, length, -1)), shape.dropout)
-        return x + F.dropout(self.down(self.activation(self.up(self.mlp_norm(x)))), shape.dropout)
+        hidden = self.activation(self.widened(self.up, self.mlp_norm(x)))
+        return x + F.dropout(self.down(hidden), shape.dropout)
+
+    def widened(self, layer, x):
+        """All but torchtitan keep only their part of a sequence, and gather again in backward."""
+        if self.shape.splits_sequence and self.shape.runtime != TITAN:
+            return checkpoint(layer, x, use_reentrant=False)
+        return layer(x)
 
     def rotated(self, x):
         angles = torch.ones(x.shape[-2:], dtype=x.dtype)

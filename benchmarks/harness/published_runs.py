@@ -9,6 +9,7 @@ from orchestrator.core import gpus
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.hardware import Hardware, of_gpu
 from orchestrator.core.spec import Spec
+from orchestrator.driver.plan.stages import Transfer
 from orchestrator.driver.plan.step import PlannedStep
 from orchestrator.driver.plan.strategy import Strategy
 from orchestrator.driver.plan.traces import Traces, Unplanned
@@ -178,6 +179,7 @@ def workload_of(row, runtime):
         "vocab": -(-int(row["vocab"]) // multiple) * multiple,
         "tied": row["tied_embeddings"] == "true",
         "dropout": 0.0 if row["arch"] == "llama" or row["mode"] == "infer" else 0.1,
+        "splits_sequence": row["sequence_parallel"] == "true" and row["tp"] != "1",
         "recomputes_attention": row["checkpointing"] == "selective_attention",
     }
 
@@ -204,7 +206,20 @@ def run_of(row, spec, trace):
     passes = 3 if strategy.trains else 1
     flops = passes * sum(trace["units"][call.unit]["forward_flops"] for call in trace["calls"])
     peak = hardware.flops(spec.precision.replace("fp8", "bf16")) * spec.degree("pipeline")
-    return Run(row, PlannedStep(trace, strategy), hardware, spec.accumulation * flops / peak)
+    return Run(row, step_of(trace, strategy), hardware, spec.accumulation * flops / peak)
+
+
+def step_of(trace, strategy):
+    """Their ZeRO-1 gives each rank a slice of every tensor, where ours gives it whole ones."""
+    step = PlannedStep(trace, replace(strategy, partitions_optimizer=False))
+    ranks = strategy.ranks("data")
+    for stage in step.stages if strategy.partitions_optimizer else ():
+        size = sum(weight.elements * weight.size for weight in stage.trained)
+        stage.finishing.append(Transfer("all_gather", "data", size))
+        stage.updated = [
+            w._replace(elements=w.elements / ranks, state=w.state / ranks) for w in stage.trained
+        ]
+    return step
 
 
 def deepened(trace, layers, stages, *, is_even):

@@ -13,20 +13,20 @@ class Constants:
     """The cost model's. These values are fitted by benchmarks/published.py."""
 
     # The host's time to launch one operator, and to replay a captured one.
-    launch_s: float = setting(10e-6, kind=float, above=0)
+    launch_s: float = setting(32e-6, kind=float, above=0)
     replay_s: float = setting(0.1e-6, kind=float, above=0)
     # The least that a kernel takes on the device.
-    kernel_s: float = setting(2e-6, kind=float, above=0)
+    kernel_s: float = setting(2.9e-6, kind=float, above=0)
     # Of the best that the device is known to reach with such kernels.
-    product_efficiency: float = setting(0.9, kind=float, above=0)
-    convolution_efficiency: float = setting(0.7, kind=float, above=0)
-    attention_efficiency: float = setting(1.0, kind=float, above=0)
+    product_efficiency: float = setting(1.0, kind=float, above=0)
+    convolution_efficiency: float = setting(0.95, kind=float, above=0)
+    attention_efficiency: float = setting(0.85, kind=float, above=0)
     # What each petaFLOP adds: under a lasting load, a chip's clock falls as its rate rises.
-    throttling_s: float = setting(0.1, kind=float, at_least=0)
+    throttling_s: float = setting(0.35, kind=float, at_least=0)
     # Of the stated bandwidths.
-    memory_efficiency: float = setting(0.8, kind=float, above=0)
-    link_efficiency: float = setting(0.75, kind=float, above=0)
-    network_efficiency: float = setting(0.75, kind=float, above=0)
+    memory_efficiency: float = setting(0.72, kind=float, above=0)
+    link_efficiency: float = setting(0.82, kind=float, above=0)
+    network_efficiency: float = setting(0.65, kind=float, above=0)
     # The least that a collective takes, and what each step of its ring adds.
     collective_s: float = setting(20e-6, kind=float, above=0)
     link_hop_s: float = setting(2e-6, kind=float, above=0)
@@ -34,7 +34,7 @@ class Constants:
     # The share of overlapped communication that still delays the kernels beside it.
     contention: float = setting(0.2, kind=float, at_least=0)
     # What the allocator holds beyond its tensors, as a share of the activations.
-    reserve: float = setting(0.1, kind=float, at_least=0)
+    reserve: float = setting(0.063, kind=float, at_least=0)
     # The median error of a predicted step, on runs that the others were not fitted to.
     error: float = setting(0.12, kind=float, above=0)
 
@@ -121,6 +121,11 @@ def of_cpu(memory: float, cores: int) -> Hardware:
             launch_s=8e-6,
             replay_s=3e-6,
             kernel_s=1e-6,
+            throttling_s=0.0,
+            product_efficiency=0.9,
+            convolution_efficiency=0.7,
+            attention_efficiency=1.0,
+            memory_efficiency=0.8,
             collective_s=150e-6,
             link_hop_s=50e-6,
             network_hop_s=100e-6,

@@ -119,7 +119,9 @@ class ScriptTrace:
     def _other_bytes(self, states: dict[Tensor, Any]) -> int:
         """Of what outlives a step. Beside a GPU, all but modules is taken to stay on the host."""
         objects = gc.get_objects()
-        tensors = [each for each in objects if type(each) in _PLAIN and each.layout == torch.strided]
+        tensors = [
+            each for each in objects if type(each) in _PLAIN and each.layout == torch.strided
+        ]
         if self._spec.on_gpus:
             modules = (each for each in objects if issubclass(type(each), torch.nn.Module))
             tensors = [t for m in modules for t in (*m.parameters(False), *m.buffers(False))]
