@@ -20,7 +20,10 @@ from orchestrator.core.spec import Spec
 
 _PLAIN_KEY = re.compile(r"[a-zA-Z_][\w-]*(\.[a-zA-Z_][\w-]*)*")
 # Any other interpolation may read any key.
-_PLAIN_INTERPOLATION = re.compile(r"\$\{(?:(?:oc\.env|now):[^${}]*|([\w.-]*\w))\}")
+_PLAIN_INTERPOLATION = re.compile(
+    r"\$\{(?:(?:oc\.env|now):[^${}]*|hydra:runtime\.cwd"
+    r"|(?:oc\.select:)?([\w.-]*\w)(?:,[^${}]*)?)\}"
+)
 _FIT_TO_THE_GLOBAL_BATCH = ("global_batch", "batch_size", "accumulation", "world_size", "parallel")
 _ABSENT = object()
 

@@ -51,6 +51,7 @@ def grid_of(overrides):
 @example(["batch_size=4,8", "global_batch=16", "env.OMP_NUM_THREADS=1,2"])
 @example(["capture=eager,compile capture.blocks=false,yes", "timeout=1,2.5", "price=1,2"])
 @example(["optimizer.lr=1,0.5", "labels.all=${optimizer}", "accumulation=1,2"])
+@example(["seed=1,2", "labels.picked='${oc.select:seed,7}'", "batch_size=4,8"])
 def test_each_point_is_as_if_it_were_made_alone(axes):
     grid = grid_of(" ".join(axes).split())
     (space,) = grid.spaces
@@ -85,5 +86,6 @@ def test_a_config_is_not_resolved_for_each_point(monkeypatch):
     monkeypatch.setattr(
         expansion.Expansion, "resolve", lambda *args: calls.append(1) or resolve(*args)
     )
-    assert len(grid_of(["seed=range(100)", "batch_size=range(1,11)"]).points) == 1000
+    fixed = ["labels.root=${hydra:runtime.cwd}/data", "labels.picked='${oc.select:price,1}'"]
+    assert len(grid_of(["seed=range(100)", "batch_size=range(1,11)", *fixed]).points) == 1000
     assert len(calls) == 1
