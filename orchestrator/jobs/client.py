@@ -46,7 +46,13 @@ class _Patient(JobSubmissionClient):
         limits = (_ANSWER_SECONDS, _TRANSFER_SECONDS if large else 2 * _ANSWER_SECONDS)
         for pause in (0, *_PAUSES_SECONDS):
             time.sleep(pause)
-            reply = super()._do_request(method, endpoint, timeout=limits, **options)
+            try:
+                reply = super()._do_request(method, endpoint, timeout=limits, **options)
+            except OSError as error:
+                # urllib3's word for a connection that was made and then dropped
+                if "Connection aborted" in str(error) and pause != _PAUSES_SECONDS[-1]:
+                    continue
+                raise
             if reply.status_code == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
                 raise ConfigError(
                     f"an upload of {size(len(options.get('data') or b''))} is too large for the "

@@ -45,6 +45,9 @@ def gateway(nodes):
                 return requests.request(self.command, url, data=body, headers=headers)
 
             status, content = server.fault(self.command, self.path, forward), b"<html>\n</html>\n"
+            if status == "drop":
+                self.close_connection = True
+                return
             if not status:
                 reply = forward()
                 status, content = reply.status_code, reply.content
@@ -88,6 +91,8 @@ def test_a_gateways_errors_are_outlasted_and_local_trackers_are_written_here(
 
     def fault(method, path, forward):
         seen.append(method)
+        if method == "PUT" and seen.count("PUT") == 1:
+            return "drop"
         if method == "POST" and seen.count("POST") == 1:
             forward()
             return 504
