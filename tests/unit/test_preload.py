@@ -41,6 +41,7 @@ def write(folder, files):
         ("print()\ndef build():\n    import yaml", []),
         ("import rich\nnot python", ["rich"]),
         ("import rich\n(", []),
+        ("from transformers import AutoModel", ["transformers", "transformers.modeling_utils"]),
     ],
 )
 def test_only_imports_before_any_code_of_the_users_count(tmp_path, source, wanted):

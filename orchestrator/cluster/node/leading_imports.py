@@ -16,6 +16,8 @@ from orchestrator.cluster.node.preload import Import
 from orchestrator.host.fingerprints import is_users
 
 _LOADED = {"torch", "numpy", "orchestrator", *sys.stdlib_module_names}
+# Most of such a library loads only when its first model is built.
+_LAZY_CORES = {"transformers": "transformers.modeling_utils"}
 _NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
@@ -34,7 +36,8 @@ def leading_imports(target: str, paths: list[str]) -> list[Import]:
             for node in body:
                 if isinstance(node, ast.FunctionDef) and node.name == function:
                     reader.scan(node.body, package)
-    return reader.found
+    libraries = {name.partition(".")[0] for name, _ in reader.found}
+    return reader.found + [(core, []) for name, core in _LAZY_CORES.items() if name in libraries]
 
 
 class _Reader:
