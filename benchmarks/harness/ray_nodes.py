@@ -24,7 +24,9 @@ RAY = [
     sys.executable,
     "-c",
     "import types; from ray.scripts import scripts as s; s.ray_constants = types.SimpleNamespace("
-    "**vars(s.ray_constants) | {'ENABLE_RAY_CLUSTER': True}); s.main()",
+    "**vars(s.ray_constants) | {'ENABLE_RAY_CLUSTER': True}); "
+    # Nothing here uses this server, and on a busy machine it times out and takes the head along.
+    "import ray._private.node as n; n.Node.start_ray_client_server = lambda _: None; s.main()",
 ]
 
 
@@ -56,6 +58,7 @@ class Nodes:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if host == "127.0.0.1" else "1",
             "RAY_enable_worker_prestart": "0",
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "90",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "RAY_TMPDIR": str(self.home),
         } | (env or {})
