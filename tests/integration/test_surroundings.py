@@ -124,8 +124,8 @@ def test_a_cluster_without_authentication(folder):
         assert job.finish() == 0, job.stderr
         with_token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "not-wanted-here"}
         mistaken = Driver(f"ray.address={nodes.address}", *SMALL, env=env | with_token)
-        # Older versions of Ray let a needless token pass.
-        assert mistaken.finish() == 0 or "RAY_AUTH_MODE=disabled" in mistaken.stderr
+        assert mistaken.finish() == 1
+        assert "RAY_AUTH_MODE=disabled" in mistaken.stderr
     assert [trial.status for trial in orchestrator.load("out")] == ["ok", "ok"]
 
 

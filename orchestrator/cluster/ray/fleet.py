@@ -1,6 +1,7 @@
 """The cluster's nodes, and the agent on each."""
 
 import contextlib
+import os
 import threading
 import time
 from functools import cached_property
@@ -84,9 +85,8 @@ class Fleet:
                 except RayError as error:
                     # Ray lists a node that has died until it has missed some heartbeats.
                     if any(living.id == node.id for living in self.nodes()):
-                        cause = str(error).strip().splitlines()[-1]
                         raise ClusterError(
-                            f"the node at {node.address} cannot run orchestrator: {cause}"
+                            f"the node at {node.address} cannot run orchestrator: {_cause(error)}"
                         ) from error
             return list(self._machines.values())
 
@@ -158,3 +158,11 @@ class Fleet:
     @cached_property
     def _archive(self) -> Any:
         return ray.put(shipping.pack(Path(self._workspace.folder)))
+
+
+def _cause(error: RayError) -> str:
+    cause = str(error).strip().splitlines()[-1]
+    # Ray 2.55 lets a driver with a needless token join, and then its workers cannot call it.
+    if "never ran" in cause and os.environ.get("RAY_AUTH_MODE") == "token":
+        return f"{cause} If the cluster has no token, set RAY_AUTH_MODE=disabled"
+    return cause
