@@ -71,7 +71,7 @@ def slowdowns(folder, model):
 
 
 if __name__ == "__main__":
-    with scratch() as folder, connected(None, None, folder / "ray.log"):
+    with scratch() as folder, connected(None, None, folder / "ray.log", print):
         for part in sys.argv[1:] or ["ties", *MODELS]:
             ties(folder) if part == "ties" else slowdowns(folder, part)
     finish()

@@ -59,7 +59,7 @@ def long_run_value(winner, others):
 
 
 def coverage(folder, count):
-    with connected(None, None, folder / "ray.log"):
+    with connected(None, None, folder / "ray.log", print):
         sweeps = [
             orchestrator.sweep([*SIX, f"output={folder}/{n}"], quiet=True) for n in range(count)
         ]

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     else:
         from orchestrator.cluster.ray.connection import connected
 
-        with scratch() as folder, connected(None, None, folder / "ray.log"):
+        with scratch() as folder, connected(None, None, folder / "ray.log", print):
             for name in sys.argv[1:] or LAYOUTS:
                 compare(name, folder)
         finish()
