@@ -19,6 +19,13 @@ from orchestrator.report.variants import Variants
 
 _RATE, _STEP, _ERROR = "predicted_samples_per_s", "predicted_step_time_s", "predicted_error"
 _PARTS = ("compute", "communication", "bubble")
+# What a search chooses. The answer names these even where all the rows that it shows agree.
+_SEARCHED = (
+    "parallel",
+    *(f"parallel.{key}" for key in ("tensor", "expert", "pipeline", "context")),
+    *(f"parallel.{key}" for key in ("sequence", "vocab", "shard")),
+    *("precision", "master_weights", "capture", "checkpointing", "batch_size", "accumulation"),
+)
 _CAPTION = "Predicted, not measured: nothing was run."
 
 
@@ -63,25 +70,26 @@ def plan_document(results: Ranked) -> Document:
         trials = list(results)
     best = trials[0] if trials and _fits(trials[0]) else None
     table = _table(trials, best if best and _rate(best) else None)
+    answer = table.variants
+    if best and about.get("considered"):
+        answer = Variants(answer.rows[:1], also=[*_SEARCHED, *answer.keys])
     notes = rows_by_text(trial.notes for trial in trials)
     failures = rows_by_text([t.error and f"{t.status}: {t.error}"] for t in trials)
     document = Document(
         f"a plan of {units.several(len(trials), 'configuration')}",
-        _sentence(trials, best, table.variants, about.get("hardware")),
+        _sentence(trials, best, answer, about.get("hardware")),
         table,
         ("unsure", "Predicted, not measured"),
-        details=list(_details(trials, best, about)),
+        details=list(_details(trials, best, answer, about)),
         warnings=[about["nearest"]] if about.get("nearest") else [],
         commands=list(_commands(about)),
         failures=[about_rows(rows, text) for text, rows in failures.items()],
         charts=lambda: _charts(trials, table),
         arguments=results.study.command,
     )
-    chosen = (
-        best and _rate(best) and table.variants.label(0, {"precision"} & {*table.variants.keys})
-    )
-    if chosen and chosen != "precision=fp32":
-        document.warnings.append(f"This changes the training, so check that it learns: {chosen}.")
+    is_named = any(word.startswith("precision=") for word in results.study.command)
+    if best and _rate(best) and ("precision" in table.variants.keys or not is_named):
+        document.warnings += _of_the_precision(answer)
     if rivals := _within_the_error(trials):
         document.warnings.append(
             f"{row_numbers(rivals)}: within the expected error of #1, so measure before you choose."
@@ -90,6 +98,12 @@ def plan_document(results: Ranked) -> Document:
         is_beside = best and rows[0] == 0
         (document.warnings if is_beside else document.notes).append(about_rows(rows, text))
     return document
+
+
+def _of_the_precision(variants: Variants) -> list[str]:
+    if "precision" not in variants.keys or (chosen := variants.value(0, "precision")) == "fp32":
+        return []
+    return [f"This changes the training, so check that it learns: precision={chosen}."]
 
 
 def _fits(trial: Trial) -> bool:
@@ -156,8 +170,10 @@ def _sentence(
     return f"{start} the fastest that fits ({variants.name(0)}) is predicted to reach {figures}."
 
 
-def _details(trials: Sequence[Trial], best: Trial | None, about: dict[str, Any]) -> Iterator[str]:
-    if best and _rate(best) and (settings := Variants.of(trials).label(0)):
+def _details(
+    trials: Sequence[Trial], best: Trial | None, variants: Variants, about: dict[str, Any]
+) -> Iterator[str]:
+    if best and _rate(best) and (settings := variants.label(0)):
         yield f"Predicted fastest: {settings}"
     if best and (parts := _breakdown(best)):
         shares = (

@@ -33,8 +33,12 @@ _TITLES = _DEGREES | {
 class Variants:
     """The settings that tell some trials apart. Each method takes a trial's index."""
 
-    def __init__(self, rows: Sequence[dict[str, Any]], baseline: int | None = None) -> None:
-        self.rows, self.keys = rows, labels.varying(rows)
+    def __init__(
+        self, rows: Sequence[dict[str, Any]], baseline: int | None = None, also: Sequence[str] = ()
+    ) -> None:
+        """`also` are keys to show though they do not vary, unless they are off."""
+        always = [key for key in also if not all(_is_off(key, row.get(key)) for row in rows)]
+        self.rows, self.keys = rows, list(dict.fromkeys(always + labels.varying(rows)))
         self._baseline = baseline if len(self.keys) > _MOST_SPELLED_OUT else None
         self._texts = {
             key: [labels.text(row[key]) if key in row else "" for row in rows] for key in self.keys

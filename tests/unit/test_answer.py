@@ -206,6 +206,21 @@ def test_a_plan_names_its_gpus_and_the_best_of_each_size():
     ]
 
 
+def test_a_search_names_the_whole_layout_though_its_rows_share_most_of_it():
+    shared = {"parallel": {"name": "fsdp", "tensor": 8, "pipeline": 1}, "checkpointing": False}
+    rows = [
+        replace(trial := planned(64, "bf16", rate), config=trial.config | shared | own)
+        for rate, own in [(900, {"batch_size": 2}), (800, {"batch_size": 1})]
+    ]
+    study = Study(["plan", "--search"], search={"plan": {"considered": 50}})
+    document = formats.document_of(Results(rows, study=study))
+    assert "(fsdp, TP 8, bf16, batch 2)" in document.sentence
+    assert document.details[0] == (
+        "Predicted fastest: parallel=fsdp parallel.tensor=8 precision=bf16 batch_size=2"
+    )
+    assert document.warnings[0].endswith("check that it learns: precision=bf16.")
+
+
 def test_a_comparison_opens_with_its_worst_change(tmp_path, capsys):
     slower = [*grid()[:3], row(3, 0.6, capture={"name": "fused"}, precision="bf16")]
     folders = stored(tmp_path / "base", grid()), stored(tmp_path / "new", slower)
