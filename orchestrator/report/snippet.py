@@ -11,7 +11,7 @@ from orchestrator.core.trial import Trial
 from orchestrator.core.units import several
 from orchestrator.report.document import Command
 
-_WIDTH = 96
+_WIDTH = 68  # what half of the page holds
 _ACTIVE_IN_DOUBLE_QUOTES = re.compile(r'["$`\\!]')
 
 
