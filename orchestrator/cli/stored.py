@@ -70,7 +70,7 @@ def compare(arguments: list[str]) -> int:
     if options.format == "json":
         emit(json.dumps(found.to_dict()) + "\n", options)
     else:
-        document = comparison_document(found, ["compare", options.base, options.new])
+        document = comparison_document(found, ["compare", *arguments])
         render = {"table": as_text, "markdown": markdown_report, "html": page}[options.format]
         emit(render(document), options)
     return int(found.regressed)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from orchestrator.core import stats
+from orchestrator.core import stats, units
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import CPU
 from orchestrator.core.spec import Spec, digest, flatten, settings_of, without_later_defaults
@@ -69,14 +69,16 @@ def compare(
     remarks = _environments(*zip(*pairs, strict=True))
     for side, only in (("base", before.keys() - after), ("new", after.keys() - before)):
         if only:
-            remarks.append(f"{len(only)} only in the {side} folder.")
+            remarks.append(f"Configurations left out: {len(only)} only in the {side} folder.")
     if None in unpaced:
         remarks.append("Where 'as timed' is given, the step time allows for the machine's pace.")
     for why, count in Counter(filter(None, unpaced)).items():
-        remarks.append(f"{count} without allowance for the machine's pace: {why}.")
+        remarks.append(
+            f"{units.several(count, 'row')} without allowance for the machine's pace: {why}."
+        )
     if any(change.ratio and change.ratio.low is None for change in changes):
         remarks.append(
-            f"With measure.repeats=1 the noise is unknown; it is taken to be {_UNKNOWN_NOISE:.0%}."
+            f"With only one run, the noise is unknown; it is taken to be {_UNKNOWN_NOISE:.0%}."
         )
     if any(change.verdict == "unclear" for change in changes):
         remarks.append(

@@ -43,7 +43,10 @@ def test_compare(tmp_path, capsys, new, flags, status, words):
     assert main(["compare", *folders, *flags]) == status
     text = capsys.readouterr().out
     assert words in text
-    assert "torch differs: 2.11 -> 2.13\nWarning: 1 only in the base folder." in text
+    assert (
+        "torch differs: 2.11 -> 2.13\nWarning: Configurations left out: 1 only in the base folder."
+        in text
+    )
     assert main(["compare", *folders, *flags, "--format=json"]) == status
     assert json.loads(capsys.readouterr().out)["regressed"] == bool(status)
 
