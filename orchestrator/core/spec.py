@@ -412,6 +412,11 @@ class Spec:
                 f"parallel.expert={options.expert} uses the tensor-parallel ranks, so "
                 f"parallel.tensor is 1 or {options.expert}, not {options.tensor}"
             )
+        if options.expert > 1 and options.tensor > 1 and options.sequence:
+            return (
+                f"parallel.expert={options.expert} needs its ranks to see the same tokens, and "
+                "parallel.sequence=true gives each a part"
+            )
         keys = {axis: f"parallel.{axis}={n}" for axis, n in degrees.items() if n > 1}
         keys |= {"tensor": f"parallel.expert={options.expert}"} if options.expert > 1 else {}
         split = " x ".join(keys.values())

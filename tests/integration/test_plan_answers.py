@@ -78,6 +78,17 @@ def test_an_impossible_request_gets_one_line(folder, overrides, named):
     assert "\n" not in str(error.value)
 
 
+def test_ranks_that_share_out_experts_do_all_of_the_work_between_them(folder):
+    Path("config.json").write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 1}))
+    mixtral = ["workload=hf", "workload.name=.", "precision=bf16", "plan.gpu=h100", "world_size=4"]
+    layout = ["parallel.tensor=4", "parallel.expert=4", "parallel.sequence=false,true"]
+    sizes = ["workload.seq_len=4096", "master_weights=true"]
+    whole, in_parts = orchestrator.plan([*mixtral, *layout, *sizes], quiet=True)
+    at_the_peak = whole.metrics["model_flops_per_step"] / 4 / 989e12
+    assert at_the_peak < whole.metrics["predicted_compute_s"] < 4 * at_the_peak
+    assert in_parts.status == "invalid" and "the same tokens" in in_parts.error
+
+
 def test_a_model_that_checkpoints_itself_is_planned_for_a_gpu(folder):
     case = {"workload": model("known.checkpointed"), "precision": "bf16"}
     trial = run_cases({"own": case}, "device=auto", "plan.gpu=h100", plan=True)["own"]
