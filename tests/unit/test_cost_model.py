@@ -15,6 +15,7 @@ from orchestrator.driver.plan.costs import Kernels, collective_seconds
 from orchestrator.driver.plan.fitting import fit
 from orchestrator.driver.plan.strategy import Group
 from orchestrator.driver.plan.timing import pipeline_ends
+from orchestrator.driver.plan.traces import scaled
 
 FULL_RATES = dict.fromkeys(
     ("product_efficiency", "memory_efficiency", "link_efficiency", "network_efficiency"), 1.0
@@ -174,3 +175,14 @@ def test_a_wrong_file_gets_one_line_with_its_name_and_the_cause(tmp_path, text, 
     with pytest.raises(ConfigError, match=r"^.*ours\.yaml[^\n]*$") as error:
         described(tmp_path, text)
     assert named in str(error.value)
+
+
+def test_traces_with_more_chunks_in_a_larger_batch_are_scaled():
+    def trace(batch):
+        kernels = [Kernel(MEMORY, "", 0, 100)] * batch + [Kernel(PRODUCT, "", 7 * batch, 9)]
+        update = {"work": {"kernels": kernels, "messages": [], "views": 0}}
+        return {"units": [], "calls": [], "weights": [], "update": update}
+
+    found = scaled((2, 16), [trace(2), trace(16)], 8)["update"]["work"]["kernels"]
+    assert len(found) == 9
+    assert (sum(k.flops for k in found), sum(k.bytes for k in found)) == pytest.approx((56, 809))

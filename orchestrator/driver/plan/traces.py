@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.core.options import AUTO, BF16, DDP, EAGER
 from orchestrator.core.spec import LoaderOptions, Measure, ParallelOptions, Placement, Spec
 from orchestrator.core.task import Failure, Task, Tracing
-from orchestrator.core.trace import Trace, restored
+from orchestrator.core.trace import MEMORY, Kernel, Trace, restored
 from orchestrator.driver.plan.strategy import gathers_low
 from orchestrator.driver.scheduler import Request, Script
 
@@ -153,6 +153,9 @@ def scaled(sizes: tuple[int, int], traces: list[Any], size: int) -> Trace:
         if isinstance(small, list | tuple) and isinstance(large, list | tuple):
             return [between(*pair) for pair in zip(small, large, strict=True)]
         if isinstance(small, dict) and isinstance(large, dict):
+            if "kernels" in large and len(small["kernels"]) != len(large["kernels"]):
+                count = round(between(len(_light(small)), len(_light(large))))
+                small, large = _evened(small, count), _evened(large, count)
             return {key: between(small[key], large[key]) for key in large}
         raise ValueError
 
@@ -162,3 +165,13 @@ def scaled(sizes: tuple[int, int], traces: list[Any], size: int) -> Trace:
     ):
         raise ValueError
     return restored(between(*traces))
+
+
+def _light(work: Any) -> list[Kernel]:
+    return [kernel for kernel in work["kernels"] if kernel.kind == MEMORY]
+
+
+def _evened(work: Any, count: int) -> Any:
+    """With that many memory-bound kernels. Code that works in chunks has more in a larger batch."""
+    one = Kernel(MEMORY, "", 0, sum(kernel.bytes for kernel in _light(work)) / max(1, count))
+    return work | {"kernels": [k for k in work["kernels"] if k.kind != MEMORY] + [one] * count}

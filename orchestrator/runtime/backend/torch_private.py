@@ -166,6 +166,10 @@ def packer_of_saved_tensors() -> Any:
     return hooks and hooks[0]
 
 
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
 def running_backward_node() -> Any:
     """The autograd node that this thread is executing, or None."""
     return torch._C._current_autograd_node()

@@ -1,5 +1,6 @@
 """Seeded random numbers in place of the values that a plan does not have, where code needs some."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from orchestrator.runtime.capture.recording.hazards import current_location
 _GUESSED = "is_guessed"
 _MOST_ELEMENTS = 2**22
 # They choose among their inputs, as a router does.
-_ROUTES = {f"aten::{name}" for name in ("topk", "sort", "multinomial")}
+_SORTS = {"aten::topk", "aten::sort"}
+_ROUTES = _SORTS | {"aten::multinomial"}
 _CHOOSES = _ROUTES | {f"aten::{name}" for name in ("argmax", "argmin", "max", "min")}
 _COMPARES = {f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")}
 # A model's checks of its own values are taken to pass.
@@ -23,6 +25,7 @@ class Guesses:
     def __init__(self) -> None:
         # Where guessed values first decided what the step does, as "file:line".
         self.decided_at: str | None = None
+        self._sorted: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def stands_in_for(self, op: Any, tensors: list[Tensor]) -> bool:
         """Whether a discrete result is worth having, since code may go on to read it."""
@@ -40,11 +43,24 @@ class Guesses:
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda t: _stand_in(t, _CHECKS.get(name_of(op))), (args, kwargs)
         )
-        return _marked(op(*args, **kwargs))
+        return _marked(self._computed(op, args, kwargs))
 
-    def follow(self, result: Any, tensors: list[Tensor]) -> Any:
+    def follow(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """What is computed from a guess is one too."""
-        return _marked(result) if any(map(_is_guessed, tensors)) else result
+        if any(map(_is_guessed, tensors)):
+            return _marked(self._computed(op, args, kwargs))
+        return op(*args, **kwargs)
+
+    def _computed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Like blocks sort the same guesses, which is slow."""
+        if name_of(op) not in _SORTS or "values" in kwargs or not args[0].dim():
+            return op(*args, **kwargs)
+        values = args[0].detach().contiguous()
+        checksum = zlib.crc32(values.view(torch.uint8).numpy().data)
+        key = op, values.shape, values.dtype, checksum, repr((args[1:], kwargs))
+        if key not in self._sorted:
+            self._sorted[key] = op(*args, **kwargs)
+        return tuple(each.clone() for each in self._sorted[key])
 
     def positions(self, indices: list[Tensor | None]) -> list[Tensor | None]:
         """Masks as indices, so that what they pick from can stay hollow."""

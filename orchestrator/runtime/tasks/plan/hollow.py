@@ -98,7 +98,7 @@ class Hollow(TorchDispatchMode):
         if (outcome := self._outcome(op, args, kwargs, tensors)) is None:
             return self.guesses.run(op, args, kwargs, tensors, decides=True)
         if outcome.is_cheap and all(map(has_values, tensors)):
-            return self.guesses.follow(op(*args, **kwargs), tensors)
+            return self.guesses.follow(op, args, kwargs, tensors)
         if outcome.is_discrete and self.guesses.stands_in_for(op, tensors):
             return self.guesses.run(op, args, kwargs, tensors, decides=False)
         spoils = isinstance(op, OpOverload) and name_of(op) != _LOOKS_FOR_OVERFLOW

@@ -20,6 +20,7 @@ from orchestrator.runtime.backend.torch_private import (
     node_number,
     operands,
     running_backward_node,
+    without_function_modes,
     written_by,
 )
 from orchestrator.runtime.flops.counter import Counter
@@ -111,7 +112,8 @@ class Tracer(Counter):
             return NotImplemented  # what a GPU runs is the plain operators inside
         self._kwargs = kwargs or {}
         if isinstance(op, OpOverload):
-            return super().__torch_dispatch__(op, types, args, kwargs)
+            with without_function_modes():  # in backward they would see our every look at a tensor
+                return super().__torch_dispatch__(op, types, args, kwargs)
         before = self.count.executed
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if "attention" in op.name():
