@@ -70,8 +70,8 @@ class Block(nn.Module):
         return x + F.dropout(self.down(hidden), shape.dropout)
 
     def widened(self, layer, x):
-        """All but torchtitan keep only their part of a sequence, and gather again in backward."""
-        if self.shape.splits_sequence and self.shape.runtime != TITAN:
+        """Megatron keeps only its part of a sequence, and gathers it again in backward."""
+        if self.shape.splits_sequence and self.shape.runtime in (MEGATRON, ENGINE):
             return checkpoint(layer, x, use_reentrant=False)
         return layer(x)
 
