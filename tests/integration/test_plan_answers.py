@@ -81,11 +81,13 @@ def test_an_impossible_request_gets_one_line(folder, overrides, named):
 def test_ranks_that_share_out_experts_do_all_of_the_work_between_them(folder):
     Path("config.json").write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 1}))
     mixtral = ["workload=hf", "workload.name=.", "precision=bf16", "plan.gpu=h100", "world_size=4"]
-    layout = ["parallel.tensor=4", "parallel.expert=4", "parallel.sequence=false,true"]
-    sizes = ["workload.seq_len=4096", "master_weights=true"]
-    whole, in_parts = orchestrator.plan([*mixtral, *layout, *sizes], quiet=True)
-    at_the_peak = whole.metrics["model_flops_per_step"] / 4 / 989e12
-    assert at_the_peak < whole.metrics["predicted_compute_s"] < 4 * at_the_peak
+    mixtral += ["workload.seq_len=4096", "master_weights=true", "parallel.tensor=4"]
+    layouts = ["parallel.expert=1,4,4", "parallel.sequence=false,false,true"]
+    layouts += ["zip=[parallel.expert,parallel.sequence]"]
+    copied, shared, in_parts = orchestrator.plan([*mixtral, *layouts], quiet=True)
+    at_the_peak = shared.metrics["model_flops_per_step"] / 4 / 989e12
+    computing = [trial.metrics["predicted_compute_s"] for trial in (shared, copied)]
+    assert at_the_peak < computing[0] < computing[1]
     assert in_parts.status == "invalid" and "the same tokens" in in_parts.error
 
 
