@@ -62,8 +62,6 @@ def memory_and_traffic(folder):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        for case in sys.argv[1:] or CASES:
-            step_time(case, folder)
-        if not sys.argv[1:]:
-            memory_and_traffic(folder)
+        for case in sys.argv[1:] or [*CASES, "traffic"]:
+            memory_and_traffic(folder) if case == "traffic" else step_time(case, folder)
     finish()
