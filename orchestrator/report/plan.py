@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.core import units
 from orchestrator.core.collectives import sent_bytes
+from orchestrator.core.options import FP32
 from orchestrator.core.results import Ranked
 from orchestrator.core.trial import Trial
 from orchestrator.report import charts
@@ -101,7 +102,7 @@ def plan_document(results: Ranked) -> Document:
 
 
 def _of_the_precision(variants: Variants) -> list[str]:
-    if "precision" not in variants.keys or (chosen := variants.value(0, "precision")) == "fp32":
+    if "precision" not in variants.keys or (chosen := variants.value(0, "precision")) == FP32.name:
         return []
     return [f"This changes the training, so check that it learns: precision={chosen}."]
 
