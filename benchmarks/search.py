@@ -40,7 +40,7 @@ GRIDS = {
     "bert": [
         "workload=bert",
         "workload.size=tiny",
-        "batch_size=2,8,32,128",
+        "batch_size=2,8,16,32",
         "capture=eager,harvest,graph",
         "precision=fp32,bf16",
         "checkpointing=false,true",
