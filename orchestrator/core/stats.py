@@ -19,6 +19,8 @@ _NORMAL_975 = 2.241
 _FEWEST_FOR_A_CORRELATION = 5
 # Beyond this, a series is too short to tell the correlation from its own noise.
 _MOST_CORRELATION = 0.8
+# Even an idle machine's speed wanders by this share, too slowly for so few runs to show it.
+_UNSEEN_DRIFT, _RUNS_THAT_SHARE_IT = 0.01, 8
 
 
 class Estimate(NamedTuple):
@@ -89,6 +91,15 @@ def of_series(values: Sequence[float]) -> Estimate:
     return _around(median(values), centre, reach)
 
 
+def in_the_long_run(times: Sequence[float]) -> Estimate:
+    """`of_series`, for times. Unlike a ratio within rounds, they follow the machine's speed."""
+    value, low, high = estimate = of_series(times)
+    if low is None or high is None:
+        return estimate
+    reach = math.hypot(math.log(high / low) / 2, _drift_reach(len(times)))
+    return _around(value, math.log(low * high) / 2, reach)
+
+
 def drifts(values: Sequence[float]) -> bool:
     """Whether a series' runs resemble their neighbours more than chance would have it."""
     return _correlation(values) > NORMAL_95 / math.sqrt(len(values))
@@ -98,9 +109,11 @@ def runs_for(values: Sequence[float], precision: float) -> int:
     """About how long a series like this one has to be for an interval that narrow."""
     variance = _summarise(values).squared_error * _dependence(values) * len(values)
     fewest = max(2, int(variance * (_NORMAL_975 / math.log1p(precision)) ** 2))
-    return next(
-        n for n in count(fewest) if _t_975(n - 1) * math.sqrt(variance / n) <= math.log1p(precision)
-    )
+
+    def reach(runs: int) -> float:
+        return math.hypot(_t_975(runs - 1) * math.sqrt(variance / runs), _drift_reach(runs))
+
+    return next(runs for runs in count(fewest) if reach(runs) <= math.log1p(precision))
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
@@ -160,6 +173,10 @@ def _dependence(values: Sequence[float]) -> float:
     unbiased = found + (1 + 3 * found) / len(values)
     correlation = min(max(unbiased, 0.0), _MOST_CORRELATION)
     return (1 + correlation) / (1 - correlation)
+
+
+def _drift_reach(runs: int) -> float:
+    return NORMAL_95 * _UNSEEN_DRIFT * math.sqrt(min(1.0, _RUNS_THAT_SHARE_IT / runs))
 
 
 def _around(value: float, centre: float, reach: float) -> Estimate:

@@ -76,6 +76,10 @@ def test_they_do_whatever_the_field_the_noise_and_the_budget(sweep, truths, nois
     assert min(coverage(sweep, 500, truths, noise, *budget)) >= at_least_95(500)
 
 
+def test_a_steady_machine_is_covered_though_its_speed_wanders_a_little(sweep):
+    assert min(coverage(sweep, 200, APART, 0.005, drift=0.01)) >= at_least_95(200)
+
+
 @pytest.mark.slow
 def test_a_speed_up_is_covered_while_the_machine_drifts(sweep):
     assert coverage(sweep, 500, APART, 0.03, AMPLE, drift=0.06)[1] >= at_least_95(500)

@@ -53,7 +53,7 @@ def speeds(
 ) -> dict[str, Any]:
     """The timed metrics. `known` are the trial's others."""
     steps = sorted(seconds for outcome in outcomes for seconds in _steps_of(outcome))
-    estimate = stats.of_series if "round" in runs[0] else stats.typical
+    estimate = stats.in_the_long_run if "round" in runs[0] else stats.typical
     step_time = estimate([run["step_time_s"] for run in runs])
     metrics = {
         "step_time_s": step_time.value,
