@@ -137,6 +137,11 @@ PRECISIONS = Table(
         convert="orchestrator.runtime.model.kernels:to_fp8",
     ),
 )
+LOW_PRECISIONS = [
+    precision.name
+    for precision in PRECISIONS.values()
+    if precision.is_low and not precision.convert
+]
 # The members of torch's `SDPBackend`, also by their own names.
 ATTENTIONS = {"math": "MATH"} | {
     name: f"{kind.upper()}_ATTENTION"

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import math
-import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from orchestrator.core.legality import why_illegal
 from orchestrator.core.options import (
     ACTIVATION_AXES,
     ATTENTIONS,
@@ -18,6 +18,7 @@ from orchestrator.core.options import (
     DEVICES,
     EAGER,
     FP32,
+    LOW_PRECISIONS,
     MESH_AXES,
     PRECISIONS,
     REPLICA_AXES,
@@ -101,13 +102,6 @@ class CaptureOptions:
     blocks: bool = setting(False)
 
 
-_LOW_PRECISIONS = [
-    precision.name
-    for precision in PRECISIONS.values()
-    if precision.is_low and not precision.convert
-]
-
-
 @dataclass
 class ParallelOptions:
     """The keys that the group `parallel` may have."""
@@ -118,7 +112,7 @@ class ParallelOptions:
     context: int = setting(1, kind=int, at_least=1)
     shard: int | None = setting(None, kind=int, at_least=1)
     schedule: str = setting("1f1b", choices=("1f1b", "gpipe"))
-    compress: str = setting("none", choices=("none", *_LOW_PRECISIONS))
+    compress: str = setting("none", choices=("none", *LOW_PRECISIONS))
     bucket_mb: float | None = setting(None, above=0)
     rules: list[dict[str, Any]] | None = None
     sequence: bool = setting(False)
@@ -315,134 +309,7 @@ class Spec:
 
     def illegal(self) -> str | None:
         """Why this corner of a grid cannot run, where that is known without the model."""
-        if self.nodes and self.world_size % self.nodes:
-            return f"world_size={self.world_size} does not divide evenly over nodes={self.nodes}"
-        if self.global_batch not in (None, self.samples_per_step):
-            return (
-                f"global_batch={self.global_batch} is not batch_size={self.batch_size} x "
-                f"accumulation={self.accumulation} x {self.replicas} replicas"
-            )
-        if not self.sees_the_model:
-            return self._illegal_without_a_model()
-        precision, capture = self.number_format, self.capture_mode
-        if self.device != AUTO and not precision.runs_on(self.device):
-            devices = " and ".join(precision.devices or ()).upper()
-            return f"precision={self.precision} exists only on {devices} devices"
-        if self.kind == "script":
-            return self._illegal_for_a_script()
-        if self.master_weights and not precision.is_low:
-            low = " or ".join(_LOW_PRECISIONS)
-            return f"master_weights=true needs precision={low}, not {self.precision}"
-        if self.mode == "infer" and capture.trains_only:
-            return f"capture={capture.name} captures the optimizer's work, and mode=infer has none"
-        return self._illegal_kernels() or self._illegal_layout()
-
-    def _illegal_kernels(self) -> str | None:
-        kernels, options = self.kernels, self.parallel_options
-        of_a_gpu = {
-            "kernels.cudnn_benchmark": kernels.cudnn_benchmark,
-            "loader.prefetch": self.loader.prefetch,
-        }
-        for key in (key for key, is_set in of_a_gpu.items() if is_set):
-            if self.device != AUTO and not self.on_gpus:
-                return f"{key}=true has no effect without a GPU"
-        if kernels.loss_chunk and (self.mode == "infer" or options.vocab):
-            return "kernels.loss_chunk cannot take mode=infer or parallel.vocab"
-        if kernels.channels_last and self.sharding.shards_parameters:
-            return (
-                "kernels.channels_last=true cannot take parallel=fsdp, whose shards are contiguous"
-            )
-        if self.number_format.convert and options.tensor > 1:
-            return f"precision={self.precision} cannot take parallel.tensor={options.tensor}"
-        if self.number_format.convert and self.capture_mode.replays_whole_step:
-            mode = self.capture_mode.name
-            return f"capture={mode} cannot take precision={self.precision}; use compile"
-        return None
-
-    def _illegal_without_a_model(self) -> str | None:
-        """A row may not claim a setting that had no effect."""
-        passed_on = self.kind == "command" and re.search(
-            rf"{{precision}}|{self.precision}", str(self.workload)
-        )
-        needing_a_model = {
-            f"capture={self.capture_mode.name}": self.capture_mode is not EAGER,
-            f"precision={self.precision}": self.number_format is not FP32 and not passed_on,
-            "a parallel layout": self.sharded,
-            f"checkpointing={str(self.checkpointing).lower()}": self.checkpointing,
-            **dict.fromkeys(self.kernel_settings, True),
-            "data": self.data.get("_target_"),
-            "transform": self.transform,
-            "loader": self.loader_settings,
-        }
-        for what in (what for what, asked in needing_a_model.items() if asked):
-            return f"{what} has no effect on workload={self.kind}"
-        if self.kind == "collectives" and self.world_size < 2:
-            return "workload=collectives needs world_size=2 or more"
-        return None
-
-    def _illegal_for_a_script(self) -> str | None:
-        if self.number_format.scales_loss:
-            return (
-                f"precision={self.precision} needs a loss scaler in the script's own loop; use bf16"
-            )
-        converts = [f"precision={self.precision}"] if self.number_format.convert else []
-        for asked in (*converts, *self.kernel_settings):
-            return f"{asked} cannot be applied to a script from outside; give a Workload"
-        plain, passed_on = Spec(), str(self.workload)
-        of_the_loop = ("mode", "batch_size", "accumulation", "clip_grad_norm", "master_weights")
-        its_own = {
-            key: getattr(self, key) != getattr(plain, key) and f"{{{key}}}" not in passed_on
-            for key in of_the_loop
-        }
-        its_own |= dict.fromkeys(self.overrules, True)
-        its_own["data"] = bool(self.data.get("_target_"))
-        its_own["parallel"] = ParallelOptions(**self.parallel) != ParallelOptions()
-        for key in (key for key, is_set in its_own.items() if is_set):
-            return (
-                f"{key} is the script's own choice, and cannot be set from outside; sweep the "
-                "script's argument with workload.args.NAME"
-            )
-        return None
-
-    def _illegal_layout(self) -> str | None:
-        options, ranks = self.parallel_options, self.data_parallel_size
-        degrees = {axis: self.degree(axis) for axis in reversed(REPLICA_AXES)}
-        if options.tensor not in (1, options.expert) and options.expert > 1:
-            return (
-                f"parallel.expert={options.expert} uses the tensor-parallel ranks, so "
-                f"parallel.tensor is 1 or {options.expert}, not {options.tensor}"
-            )
-        if options.expert > 1 and options.tensor > 1 and options.sequence:
-            return (
-                f"parallel.expert={options.expert} needs its ranks to see the same tokens, and "
-                "parallel.sequence=true gives each a part"
-            )
-        keys = {axis: f"parallel.{axis}={n}" for axis, n in degrees.items() if n > 1}
-        keys |= {"tensor": f"parallel.expert={options.expert}"} if options.expert > 1 else {}
-        split = " x ".join(keys.values())
-        layout = split or f"parallel={self.sharding.name}"
-        if self.world_size % self.ranks_per_replica:
-            return f"{split} does not divide world_size={self.world_size}"
-        if self.nodes and (per_node := self.world_size // self.nodes) % degrees["tensor"]:
-            return (
-                f"{keys['tensor']} must stay within a node, and "
-                f"nodes={self.nodes} leaves {per_node} ranks on each"
-            )
-        if ranks % (options.shard or 1):
-            return f"parallel.shard={options.shard} does not divide the {ranks} data-parallel ranks"
-        if self.master_weights and options.gather != AUTO:
-            return f"master_weights=true cannot take parallel.gather={options.gather}"
-        mode = self.capture_mode
-        if options.wire and not self.sharded:
-            layout, takes = f"parallel.compress={options.compress}", not mode.replays_whole_step
-        elif not self.sharded:
-            return None
-        else:
-            eager_only = options.expert > 1 or not all(MESH_AXES[a].is_replayable for a in keys)
-            takes = not (mode.replays_whole_step and eager_only)
-        if not (mode.takes_sharding and takes):
-            return f"capture={mode.name} cannot take {layout}; use compile or harvest"
-        return None
+        return why_illegal(self)
 
 
 @dataclass
