@@ -160,6 +160,24 @@ def test_apply_passes_signals_and_the_exit_status_on(rows, tmp_path):
         assert "this changes the training: precision=bf16" in process.stderr.read()
 
 
+@pytest.mark.parametrize("ending", ["", "raise SystemExit(3)", "raise ValueError"])
+def test_apply_keeps_a_scripts_globals_for_as_long_as_python_does(rows, tmp_path, ending):
+    winner = stored(tmp_path / "results", [rows["bf16"]])
+    lines = [
+        "import atexit, weakref",
+        "model = set()",
+        "weakref.finalize(model, print, 'freed').atexit = False",
+        "atexit.register(print, 'exiting')",
+        f"log = open('{tmp_path}/log', 'a')",
+        "log.write('never closed\\n')",
+    ]
+    (tmp_path / "s.py").write_text("\n".join([*lines, ending]))
+    plain, ours = run(f"python {tmp_path}/s.py"), run(f"python {tmp_path}/s.py", winner)
+    assert ours.stdout == plain.stdout == "exiting\n"
+    assert ours.returncode == plain.returncode
+    assert (tmp_path / "log").read_text() == "never closed\n" * 2
+
+
 @pytest.mark.slow
 def test_one_line_applies_the_winner_and_a_refusal_does_not_end_the_training(rows, tmp_path):
     winner = stored(tmp_path / "results", [rows["gan"]])

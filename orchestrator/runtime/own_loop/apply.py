@@ -15,7 +15,7 @@ from orchestrator.core.spec import Spec, flatten
 from orchestrator.core.units import printable
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.script.loop import Loop
-from orchestrator.runtime.script.running import run_as_main
+from orchestrator.runtime.script.running import run_as_the_program
 from orchestrator.runtime.script.settings import Settings
 
 
@@ -88,4 +88,4 @@ if __name__ == "__main__":
         del sys.path[0]
     _install(Spec.from_config(_config), _threads)
     Loop.is_installed = True
-    run_as_main(Invocation(**_invocation))
+    run_as_the_program(Invocation(**_invocation))
