@@ -47,6 +47,14 @@ def test_a_private_ray_is_private_counts_the_allowed_cores_and_ignores_a_jobs_ur
     assert "has 1 CPUs" in two.error
 
 
+def test_a_sweep_runs_on_a_python_without_memfd_create_as_condas_is(folder):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
+    driver = Driver(*SMALL, env={"PYTHONPATH": str(folder / "site")})
+    assert driver.finish() == 0, driver.stderr
+    assert [trial.status for trial in orchestrator.load("out")] == ["ok"]
+
+
 LATE_CALL = """
 import threading
 from pathlib import Path

@@ -1,6 +1,7 @@
 """The agent's handles on a fork server and on the ranks that it forks."""
 
 import contextlib
+import ctypes
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ from orchestrator.host.fingerprints import PACKAGE
 
 _MOST_LOG_BYTES = 2**20
 _START_SECONDS = 300
+_MFD_CLOEXEC = 1
 # What torch's profiler prints whenever memory is measured.
 _OWN_NOISE = re.compile(
     r"^(USDT:.* profiler_st|.*Memory block of unknown size|.*gpuGetDeviceCount failed).*\n",
@@ -160,7 +162,11 @@ class RankProcess:
 
 
 def memory_file() -> IO[bytes]:
-    return open(os.memfd_create("orchestrator"), "w+b")
+    """Through libc, since conda's Python is built without `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"orchestrator", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "w+b")
 
 
 def _text(file: IO[bytes]) -> str:
