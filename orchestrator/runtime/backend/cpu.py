@@ -23,8 +23,9 @@ class HostClock:
     def __init__(self) -> None:
         self._marks: list[float] = []
 
-    def mark(self) -> None:
+    def mark(self) -> int:
         self._marks.append(time.perf_counter())
+        return len(self._marks) - 1
 
     def intervals(self) -> list[float]:
         return [end - start for start, end in pairwise(self._marks)]

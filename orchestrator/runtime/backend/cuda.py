@@ -20,9 +20,10 @@ class EventClock:
     def __init__(self) -> None:
         self._marks: list[torch.cuda.Event] = []
 
-    def mark(self) -> None:
+    def mark(self) -> int:
         self._marks.append(torch.cuda.Event(enable_timing=True))
         self._marks[-1].record()
+        return len(self._marks) - 1
 
     def intervals(self) -> list[float]:
         torch.cuda.synchronize()

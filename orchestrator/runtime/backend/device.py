@@ -18,7 +18,8 @@ Stepping = Generator[None, None, T]
 class Clock(Protocol):
     """Times consecutive steps without making the host wait for the device between them."""
 
-    def mark(self) -> None: ...
+    def mark(self) -> int:
+        """Returns the mark's number."""
 
     def intervals(self) -> list[float]: ...
 

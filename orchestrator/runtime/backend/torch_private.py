@@ -42,6 +42,8 @@ LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 # What torch itself notes on an optimizer as it steps.
 OPTIMIZER_FLAGS = ("_opt_called", "_warned_capturable_if_run_uncaptured")
+# The autograd node that this thread is executing, or None.
+running_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 # Each gives a tensor's hooks by their number, or None.
 GRADIENT_HOOKS = attrgetter("_backward_hooks")
 ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
@@ -168,11 +170,6 @@ def packer_of_saved_tensors() -> Any:
 
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
-
-
-def running_backward_node() -> Any:
-    """The autograd node that this thread is executing, or None."""
-    return torch._C._current_autograd_node()
 
 
 def next_node_number() -> int:

@@ -44,9 +44,9 @@ class Source(NamedTuple):
 class Observer:
     """Is told what the script's loop does. Each `run` has to be called once."""
 
-    def call(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
+    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Of an outermost module that has parameters."""
-        return run()
+        return run(*args, **kwargs)
 
     def fetch(self, source: Source, run: Callable[[], Any], *, is_batch: bool) -> Any:
         """Of a loader's next batch, or else of its iterator."""
@@ -66,7 +66,7 @@ class Loop:
 
     def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         self.settings, self.observer = settings, observer
-        self._in_call = self._in_update = False
+        self._in_call = self._in_update = self._leader_is_known = False
         self._updates = WeakKeyDictionary[Optimizer, int]()
         self._leader: ref[Optimizer] | None = None
         self._sources = WeakKeyDictionary[Any, Source]()
@@ -85,28 +85,34 @@ class Loop:
         def discovering(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._in_call or not _is_a_model(module):
                 return _CALL(module, *args, **kwargs)
-            if not isinstance(route_of(module), _Route) and running_backward_node() is None:
-                route_calls(module, _Route(self._call, module))
+            if not hasattr(route_of(module), "is_routed") and running_backward_node() is None:
+                route_calls(module, self._route_for(module))
             # Out of the way, for a compiler that traces the call.
             with replaced(nn.Module, __call__=_CALL):
                 return _CALL(module, *args, **kwargs)
 
         nn.Module.__call__ = discovering if wanted else _CALL  # type: ignore[method-assign]
 
-    def _call(self, route: "_Route", args: Any, kwargs: dict[str, Any]) -> Any:
-        module = route.module
-        is_redirected = "forward" in module.__dict__ and _is_redirected(module)
-        if self._in_call or is_redirected or running_backward_node() is not None:
-            return route.plain(*args, **kwargs)
-        if route.applied is None:
-            route.applied = self.settings.for_module(module, route.plain)
-        self._in_call = True
-        try:
-            if self.observer is None:
-                return route.applied(args, kwargs)
-            return self.observer.call(module, partial(route.applied, args, kwargs), (args, kwargs))
-        finally:
-            self._in_call = False
+    def _route_for(self, module: nn.Module) -> Callable[..., Any]:
+        """One function, since each that a step runs finds the caches cold and adds to its time."""
+        plain, own = route_of(module) or partial(call_module, module), vars(module)
+        applied = self.settings.for_module(module, plain)
+
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._in_call or running_backward_node():
+                return plain(*args, **kwargs)
+            if "forward" in own and _is_redirected(module):
+                return plain(*args, **kwargs)
+            self._in_call = True
+            try:
+                if self.observer is None:
+                    return applied.run(*args, **kwargs)
+                return self.observer.call(module, applied.run, args, kwargs)
+            finally:
+                self._in_call = False
+
+        routed.is_routed = True  # type: ignore[attr-defined]
+        return routed
 
     def _patch_optimizers(self) -> None:
         init = Optimizer.__init__
@@ -133,9 +139,15 @@ class Loop:
             closure = kwargs.pop("closure", None)
             if takes_closure and args and (args[0] is None or callable(args[0])):
                 closure, *args = args  # type: ignore[assignment]
+            observer, plain = self.observer or _NO_ONE, partial(step, optimizer, *args, **kwargs)
             self._in_update = True
             try:
-                result = self._update(optimizer, partial(step, optimizer, *args, **kwargs), closure)
+                if closure is None:
+                    observer.before_update(optimizer)
+                else:
+                    closure = partial(_observed, closure, observer, optimizer)
+                result = self.settings.update(optimizer, plain, closure)
+                observer.after_update(optimizer)
             finally:
                 self._in_update = False
             self._count(optimizer)
@@ -144,27 +156,16 @@ class Loop:
         routed.is_routed = True  # type: ignore[attr-defined]
         return routed
 
-    def _update(self, optimizer: Optimizer, plain: Any, closure: Callable[[], Any] | None) -> Any:
-        observer = self.observer or _NO_ONE
-
-        def observed() -> Any:
-            loss = closure() if closure else None
-            observer.before_update(optimizer)
-            return loss
-
-        if closure is None:
-            observer.before_update(optimizer)
-        result = self.settings.update(optimizer, plain, observed if closure else None)
-        observer.after_update(optimizer)
-        return result
-
     def _count(self, optimizer: Optimizer) -> None:
-        count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
-        if count == _STEPS_OF_DISCOVERY:
-            self._discover(False)
         if self._leader is None or self._leader() is None:
-            self._leader = ref(optimizer)
-        if self._leader() is optimizer:
+            self._leader, self._leader_is_known = ref(optimizer), False
+        leads = self._leader() is optimizer
+        if not (leads and self._leader_is_known):
+            count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+            if count == _STEPS_OF_DISCOVERY:
+                self._discover(False)
+            self._leader_is_known |= leads and count >= _STEPS_OF_DISCOVERY
+        if leads:
             self.settings.after_step()
             if self.observer:
                 self.observer.after_step()
@@ -193,16 +194,10 @@ class Loop:
 _NO_ONE = Observer()
 
 
-class _Route:
-    def __init__(self, call: Callable[..., Any], module: nn.Module) -> None:
-        self._through, self.module = call, module
-        self.plain = route_of(module) or partial(call_module, module)
-        self.applied: Callable[..., Any] | None = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self.plain(*args, **kwargs)
-        return self._through(self, args, kwargs)
+def _observed(closure: Callable[[], Any], observer: Observer, optimizer: Optimizer) -> Any:
+    loss = closure()
+    observer.before_update(optimizer)
+    return loss
 
 
 def _is_a_model(module: nn.Module) -> bool:

@@ -168,8 +168,10 @@ class _Module:
         self.captured: CapturedModule | None = None
         mode = self._spec.capture_mode
         self._to_capture = mode.compiles or mode.replays_whole_step
+        # What stands for the module's call.
+        self.run: Callable[..., Any] = self._call
 
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._plain(*args, **kwargs)
         if not self._is_set_up:
@@ -177,6 +179,8 @@ class _Module:
         if self._to_capture and self._settings.steps >= PLAIN_STEPS:
             self._begin_capturing()
         if not (self.captured or self._forwards or self._casts):
+            if self._inner is self._plain and not self._to_capture:
+                self.run = self._plain
             return self._inner(*args, **kwargs)
         if self.captured is None or is_counting() or packs_saved_tensors():
             return self._run(*args, **kwargs)

@@ -65,10 +65,11 @@ class ScriptTrace:
             tracer.buffer(parameter).weight = number
         # They count until the script lets them go.
         tracer.hold([p.grad for p in self._parameters if p.grad is not None])
-        timeline.meter = lambda: [len(tracer.ops), *(getattr(tracer.count, k) for k in _KINDS)]
-        with tracer.watching():
+        metering = timeline.metering(
+            lambda: [len(tracer.ops), *(getattr(tracer.count, kind) for kind in _KINDS)]
+        )
+        with metering, tracer.watching():
             yield
-        timeline.meter = None
 
     def report(self) -> PlanReport:
         timeline, tracer, step = self._timeline, self._tracer, self._timeline.steps[-2]

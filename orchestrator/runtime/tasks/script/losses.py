@@ -23,7 +23,12 @@ class Losses:
         @functools.wraps(backward)
         def noted(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if self.is_on and running_backward_node() is None:
-                self._note(tensors)
+                self._on_backward()
+                (scaled, plain), self._unscaled = self._unscaled, (None, None)
+                loss = plain if tensors is scaled else tensors
+                if isinstance(loss, Tensor) and loss.numel() == 1:
+                    # Kept tensors scatter a CPU's heap, which costs a small model 2% of its step.
+                    self._steps[-1].append(loss.item() if loss.is_cpu else loss.detach())
             backward(tensors, *args, **kwargs)
 
         @functools.wraps(scale)
@@ -42,11 +47,3 @@ class Losses:
         """Of the steps that have ended. None at all unless each has one."""
         ended = self._steps[:-1]
         return [sum(map(float, parts)) for parts in ended] if all(ended) else []
-
-    def _note(self, loss: Any) -> None:
-        self._on_backward()
-        (scaled, plain), self._unscaled = self._unscaled, (None, None)
-        loss = plain if loss is scaled else loss
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            # Kept tensors scatter a CPU's heap, which costs a small model 2% of its step.
-            self._steps[-1].append(loss.item() if loss.is_cpu else loss.detach())

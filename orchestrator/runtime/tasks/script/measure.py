@@ -159,11 +159,11 @@ class Measurement:
         return before != self._captures
 
     def _counting(self) -> Stepping[None]:
-        counter, timeline = Counter(), self._timeline
-        timeline.meter = lambda: [asdict(counter.count)[kind] for kind in _KINDS]
-        with counter.watching():
+        counter = Counter()
+        metering = self._timeline.metering(lambda: [asdict(counter.count)[k] for k in _KINDS])
+        with metering, counter.watching():
             yield
-        timeline.meter, self._uncounted = None, counter.count.uncounted
+        self._uncounted = counter.count.uncounted
 
     def _weighing(self) -> Stepping[None]:
         held, reserved = yield from device_at(self._device).peak_memory(self._model(), None)

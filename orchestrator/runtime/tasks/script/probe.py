@@ -39,11 +39,11 @@ class Curve(Observer):
         self.steps_needed = max(measure.warmup, FEWEST_WARMUP_STEPS) + measure.steps
         self._modules: dict[nn.Module, None] = {}
 
-    def call(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
+    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if module not in self._modules:
             self._meet(module)
             self._modules[module] = None
-        return run()
+        return run(*args, **kwargs)
 
     def after_step(self) -> None:
         self._after_step()
@@ -80,10 +80,10 @@ class Probe(Curve):
         self._rate = ExitStack()
         self._prescribes = True
 
-    def call(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
+    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._step["batches"] and torch.is_grad_enabled():
-            self._step["batches"]["0"] = digest_of(inputs)
-        return super().call(module, run, inputs)
+            self._step["batches"]["0"] = digest_of((args, kwargs))
+        return super().call(module, run, args, kwargs)
 
     def before_update(self, optimizer: Optimizer) -> None:
         weights = [w for group in optimizer.param_groups for w in group["params"]]

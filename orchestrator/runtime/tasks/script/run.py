@@ -68,7 +68,7 @@ class ScriptRun:
             kind = Curve if task.kind == "curve" else Probe
             observer = self._task = kind(task, self._losses, self._after_step)
         self._loop = Loop(self._settings, observer)
-        self._steps: Iterator[None] = self._task.steps()
+        self._course = self._after_each_step()
         self._report: Any = None
 
     def run(self) -> NoReturn:
@@ -90,8 +90,11 @@ class ScriptRun:
             run_exit_handlers()
         if self._is_real and self._report is None and isinstance(self._task, Measurement):
             self._task.take_what_there_is()
-            if self._task.has_timed_steps:
-                self._guarded(self._make_report)
+            try:
+                if self._task.has_timed_steps:
+                    self._make_report()
+            except Exception as error:
+                self._fail(error)
         if self._report is None:
             self._fail(OrchestratorError(self._too_early()))
         if os.path.exists(returned):
@@ -119,14 +122,15 @@ class ScriptRun:
     def _after_step(self) -> None:
         self._passes = 0
         self._losses.end_step()
-        self._guarded(self._advance)
+        try:
+            next(self._course, None)
+        except Exception as error:  # the script might catch it, or take it for its own
+            self._fail(error)
 
-    def _advance(self) -> None:
-        if self._settings.steps == 1:
-            self._ranks.check_joined()
-            self._check_device()
-        if next(self._steps, self) is not self:
-            return
+    def _after_each_step(self) -> Iterator[None]:
+        self._ranks.check_joined()
+        self._check_device()
+        yield from self._task.steps()
         self._make_report()
         if not self._is_real:
             # No rank may leave while another needs it.
@@ -154,13 +158,6 @@ class ScriptRun:
             f"the script ended after {units.several(steps, 'step')}, and a trial needs {needed} or "
             "more. Let it train for longer, or lower measure.steps"
         )
-
-    def _guarded(self, work: Callable[[], None]) -> None:
-        """The script might catch our error, or take it for its own."""
-        try:
-            work()
-        except Exception as error:
-            self._fail(error)
 
     def _refuse(self, reason: str) -> NoReturn:
         self._finish(InvalidTrial(reason))

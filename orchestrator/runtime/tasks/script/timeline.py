@@ -6,6 +6,7 @@ What comes between an update and the next forward pass, such as evaluation and l
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
@@ -51,9 +52,8 @@ class Timeline(Observer):
         # It is the first module's, so that the script alone chooses its GPU.
         self.device: torch.device | None = None
         self._clock: Clock | None = None
-        self._marks = self._update_began = 0
-        # While it is set, each mark gets one of its readings, such as the FLOPs so far.
-        self.meter: Callable[[], Sequence[int]] | None = None
+        self._mark: Callable[[], int] = lambda: 0
+        self._update_began = 0
         self.readings: dict[int, Sequence[int]] = {}
         self.modules: dict[nn.Module, None] = {}
         # The modules whose input has the shape that a layer with batch_first=False gets.
@@ -66,38 +66,41 @@ class Timeline(Observer):
         # Such a module's latest call, with its outputs' nodes, while it has no hooks.
         self._lone_call: tuple[Event, list[Any]] | None = None
 
-    def call(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
-        if self._clock is None:
-            self.device = next(module.parameters()).device
-            self._clock = device_at(self.device).clock()
+    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if module not in self.modules:
-            self.modules[module] = None
-            self._watch_sequence_first(module, inputs)
-        start, output = self.mark(), run()
-        event = Event("call", module, start, self.mark(), False, not module.training)
+            self._meet(module, (args, kwargs))
+        start, output = self._mark(), run(*args, **kwargs)
+        event = Event("call", module, start, self._mark(), False, not module.training)
         self.steps[-1].append(event)
         if not torch.is_grad_enabled():
             return output
         # The usual case first: a model's forward leaves the caches cold, and all here is slow.
-        args, kwargs = inputs
         if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
             event.shapes = (args[0].shape,)
         else:
-            event.shapes = tuple(tensor.shape for tensor in Tree(inputs).tensors)
+            event.shapes = tuple(tensor.shape for tensor in Tree((args, kwargs)).tensors)
             event.tokens = {k: kwargs[k] for k in ("input_ids", "attention_mask") if k in kwargs}
-        outputs = [output] if type(output) is Tensor else Tree(output).tensors
-        nodes = [tensor.grad_fn for tensor in outputs if tensor.requires_grad]
+        if type(output) is Tensor:
+            nodes = [output.grad_fn] if output.requires_grad else []
+        else:
+            nodes = [t.grad_fn for t in Tree(output).tensors if t.requires_grad][:_OUTPUTS_WATCHED]
         if nodes:
-            self._watch(event, nodes[:_OUTPUTS_WATCHED])
+            # A hook costs a small model 2% of its step, so a lone call before backward gets none.
+            if self._lone_call:
+                self._hook_the_lone_call()
+            self._lone_call = event, nodes
+            if self._calls_since_backward or module not in self._trained_alone:
+                self._hook_the_lone_call()
+            self._calls_since_backward.append(event)
         return output
 
-    def _watch(self, event: Event, nodes: list[Any]) -> None:
-        """A hook costs a small model 2% of its step, so a lone call before backward gets none."""
-        self._hook_the_lone_call()
-        self._lone_call = event, nodes
-        if self._calls_since_backward or event.subject not in self._trained_alone:
-            self._hook_the_lone_call()
-        self._calls_since_backward.append(event)
+    def _meet(self, module: nn.Module, inputs: Any) -> None:
+        if self._clock is None:
+            self.device = next(module.parameters()).device
+            self._clock = device_at(self.device).clock()
+            self._mark = self._clock.mark
+        self.modules[module] = None
+        self._watch_sequence_first(module, inputs)
 
     def _hook_the_lone_call(self) -> None:
         if self._lone_call:
@@ -115,34 +118,40 @@ class Timeline(Observer):
     def fetch(self, source: Source, run: Callable[[], Any], *, is_batch: bool) -> Any:
         if self._clock is None:
             return run()
-        start, batch = self.mark(), run()
-        event = Event("fetch", source, start, self.mark())
+        start, batch = self._mark(), run()
+        event = Event("fetch", source, start, self._mark())
         event.samples = _samples_of(batch, source.batch_size) if is_batch else None
         self.steps[-1].append(event)
         return batch
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._update_began = self.mark()
-        self._hook_the_lone_call()
+        self._update_began = self._mark()
+        if self._lone_call:
+            self._hook_the_lone_call()
         if self._candidate and self._candidate.trains:
             self._trained_alone.add(self._candidate.subject)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self.optimizers[optimizer] = None
-        self.steps[-1].append(Event("update", optimizer, self._update_began, self.mark()))
+        self.steps[-1].append(Event("update", optimizer, self._update_began, self._mark()))
 
     def after_step(self) -> None:
         self.steps.append([])
         self._after_step()
 
-    def mark(self) -> int:
-        if self._clock is None:
-            return 0
-        self._clock.mark()
-        if self.meter:
-            self.readings[self._marks] = self.meter()
-        self._marks += 1
-        return self._marks - 1
+    @contextmanager
+    def metering(self, read: Callable[[], Sequence[int]]) -> Iterator[None]:
+        """Each mark gets one of its readings, such as the FLOPs so far."""
+        mark = self._mark
+
+        def with_a_reading() -> int:
+            number = mark()
+            self.readings[number] = read()
+            return number
+
+        self._mark = with_a_reading
+        yield
+        self._mark = self._clock.mark if self._clock else mark
 
     def _watch_sequence_first(self, module: nn.Module, inputs: Any) -> None:
         def compare(layer: nn.Module, args: Any) -> None:
