@@ -12,15 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator import OrchestratorError
 from orchestrator.runtime.capture.graphs.devices import graphs_for
+from orchestrator.runtime.capture.graphs.halves import Halves
 from orchestrator.runtime.capture.recording.hazards import Hazard
+from orchestrator.runtime.script import captured
 from orchestrator.runtime.script.captured import CapturedModule
 from orchestrator.runtime.script.tail import Tail
 
 
 def replayed(module, device="cpu", compiled=False):
     where = torch.empty(0, device=device).device
-    captured = CapturedModule(module, module, graphs_for(where, "graph", compiled=compiled))
-    return lambda *args, **kwargs: captured(args, kwargs, checks=True)
+    stand_in = CapturedModule(module, module, graphs_for(where, "graph", compiled=compiled))
+    return lambda *args, **kwargs: stand_in(args, kwargs, checks=True)
 
 
 def assert_as_plain(build, loop, device="cpu", compiled=False):
@@ -78,6 +80,41 @@ def test_several_calls_may_come_before_their_backward_passes(device, compiled):
         return [x.grad for x in inputs]
 
     assert_as_plain(Heads, loop, device, compiled)
+
+
+class Repeated(nn.Module):
+    """It saves many tensors of one shape, with views and masks among them, and some alike in all
+    but type or layout.
+    """
+
+    def __init__(self, is_strided):
+        super().__init__()
+        self.layers, self.is_strided = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), is_strided
+
+    def forward(self, x):
+        for layer in self.layers:
+            hidden = layer(x).relu_()
+            turned = hidden.as_strided((4, 4), (1, 4), 0) if self.is_strided else hidden.t()
+            x = torch.where(x > 0, turned.sin(), F.dropout(hidden, 0.2).double().tanh().float())
+        return x
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_saved_tensors_that_go_as_one_give_the_same_gradients(monkeypatch, compiled, is_strided):
+    made = []
+
+    def halves(*args, stacks):
+        made.append(Halves(*args, stacks=True))
+        return made[-1]
+
+    def loop(call, model, step):
+        (call(torch.randn(4, 4)) * call(torch.randn(4, 4))).sum().backward()
+
+    monkeypatch.setattr(captured, "Halves", halves)
+    assert_as_plain(lambda: Repeated(is_strided), loop, compiled=compiled)
+    results = made[-1].forward.graph.output_node().args[0]
+    assert any(node.target is torch.ops.aten.stack.default for node in results) != is_strided
 
 
 def test_a_weights_hook_runs_once():

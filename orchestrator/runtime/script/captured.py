@@ -124,7 +124,9 @@ class _Replays(Replays):
         self.passes = WeakKeyDictionary[Tree, _Passes]()
 
     def _replay_of(self, recording: Recording, rehearsal: Rehearsal) -> Function:
-        passes = _Passes(recording, self._graphs, list(self._numbers))
+        # What is stacked depends on the sizes, so other shapes could not share the compiled code.
+        stacks = self._graphs.compiled and len(self._shapes) == 1
+        passes = _Passes(recording, self._graphs, list(self._numbers), stacks=stacks)
         self.passes[recording.result] = passes
         return passes.forward
 
@@ -138,7 +140,9 @@ class _Replays(Replays):
 
 
 class _Passes:
-    def __init__(self, recording: Recording, graphs: Graphs, weights: list[Tensor]) -> None:
+    def __init__(
+        self, recording: Recording, graphs: Graphs, weights: list[Tensor], *, stacks: bool
+    ) -> None:
         result, self._graphs, kind = recording.result, graphs, graphs.device.type
         self._layout: _Layout = result.values[-1]
         layout = self._layout
@@ -147,7 +151,9 @@ class _Passes:
         self._weights = [weights[number] for number in layout.weights]
         traced = trace(recording, graphs.device, to_compile=graphs.compiled)
         self._count = len(layout.weights) + len(layout.inputs)
-        self._halves = Halves(traced, layout.outputs, len(layout.differentiable), self._count)
+        self._halves = Halves(
+            traced, layout.outputs, len(layout.differentiable), self._count, stacks=stacks
+        )
         self._tangents, self._written = self._halves.tangents, recording.written
         self._backwards: dict[tuple[bool, ...], tuple[Callable[..., Any], list[int]]] = {}
         with torch.autocast(kind, enabled=False):  # the recording has its casts already

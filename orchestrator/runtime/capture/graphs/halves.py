@@ -16,10 +16,15 @@ from orchestrator.runtime.backend.torch_private import OpOverload, returns_an_al
 from orchestrator.runtime.capture.graphs.tracing import Traced
 
 _ATEN = torch.ops.aten
+# Copying so many elements takes about as long as handing a tensor to Python and back.
+_MOST_STACKED = 2**13
 
 
 class Halves:
-    def __init__(self, traced: Traced, outputs: int, tangents: int, gradients: int) -> None:
+    def __init__(
+        self, traced: Traced, outputs: int, tangents: int, gradients: int, *, stacks: bool
+    ) -> None:
+        """With `stacks`, small saved tensors of one shape go from graph to graph as one."""
         *nodes, end = traced.graph.nodes
         results: Any = list(end.args[0])
         self._tangents = results[outputs:][:tangents]
@@ -37,12 +42,16 @@ class Halves:
                 if used not in own:
                     self._keep(used)
         self._earlier_views = [node for node in nodes[:cut] if node in self._views]
-        self._saved = [node for node in self._read if node not in self._fixed]
+        saved = [node for node in self._read if node not in self._fixed]
+        # Such a view would be taken from the start of the whole stack.
+        stacks &= not any(map(_is_strided_view, nodes))
+        self._saved = _alike(saved) if stacks else [[node] for node in saved]
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in nodes[:cut]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         operands = results[outputs + tangents + gradients :]
-        graph.output(tuple(copies[n] for n in [*results[:outputs], *self._saved, *operands]))
+        groups = [[node] for node in results[:outputs]] + self._saved + [[n] for n in operands]
+        graph.output(tuple(_stack(graph, [copies[node] for node in group]) for group in groups))
         # It returns the outputs, what is saved for backward, and the guards' operands.
         self.forward = Traced(graph, traced.inputs, traced.draws)
 
@@ -60,10 +69,16 @@ class Halves:
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         fixed = [node for node in self._read if node in self._fixed]
         present = [node for node, is_given in zip(self._tangents, given, strict=True) if is_given]
-        likes = dict(zip(self._saved, map(_hollow, saved), strict=True))
-        for number, node in enumerate([*fixed, *self._saved, *present]):
+        firsts = [group[0] for group in self._saved]
+        likes = dict(zip(firsts, map(_hollow, saved), strict=True))
+        for number, node in enumerate([*fixed, *firsts, *present]):
             copies[node] = graph.placeholder(f"input_{number}")
             copies[node].meta["like"] = likes[node] if node in likes else node.meta["like"]
+        for group in (group for group in self._saved if len(group) > 1):
+            stack = copies[group[0]]
+            for index, node in enumerate(group):
+                copies[node] = graph.call_function(_ATEN.select.int, (stack, 0, index))
+                copies[node].meta["like"] = node.meta["like"]
         device = next(iter([*saved, *self._fixed.values()])).device
         flow = _Flow(self._tangents, present)
         for node in [*self._earlier_views, *self._later]:
@@ -122,6 +137,24 @@ class _Flow:
             return None
         live = [term for term in terms if not self.is_idle(term)]
         return live[0] if len(live) == 1 and self._reached.get(live[0]) else None
+
+
+def _alike(saved: list[fx.Node]) -> list[list[fx.Node]]:
+    groups: dict[Any, list[fx.Node]] = {}
+    for node in saved:
+        like: Any = node.meta.get("like")
+        # A lone number may be on the host, beside others on a GPU.
+        fits = like is not None and like.is_contiguous() and 1 < like.numel() <= _MOST_STACKED
+        groups.setdefault((like.shape, like.dtype) if fits else node, []).append(node)
+    return list(groups.values())
+
+
+def _stack(graph: fx.Graph, nodes: list[fx.Node]) -> fx.Node:
+    return graph.call_function(_ATEN.stack.default, (nodes,)) if len(nodes) > 1 else nodes[0]
+
+
+def _is_strided_view(node: fx.Node) -> bool:
+    return "as_strided" in str(node.target) and node.all_input_nodes[0].op != "placeholder"
 
 
 def _is_view(node: fx.Node) -> bool:
