@@ -14,7 +14,7 @@ import socket
 import sys
 from pkgutil import resolve_name
 
-from orchestrator.cluster.node.keeper import exit_after, keep
+from orchestrator.cluster.node.keeper import MOST_DESCRIPTORS, exit_after, keep
 from orchestrator.cluster.node.preload import Preload
 
 
@@ -30,15 +30,42 @@ def serve(control: socket.socket, entry_name: str) -> None:
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(b"ready")
+    keepers: list[socket.socket] = []
     while True:
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 6)
+        message, descriptors, _, _ = socket.recv_fds(control, 1, MOST_DESCRIPTORS)
         if not message:
             os._exit(0)
-        if os.fork() == 0:
-            control.close()
-            exit_after(keep, entry, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        if not _give_to_a_free_one(keepers, descriptors):
+            ours, theirs = socket.socketpair()
+            if os.fork() == 0:
+                for each in (control, ours, *keepers):
+                    each.close()
+                _close(descriptors)
+                exit_after(keep, entry, theirs)
+            socket.send_fds(ours, [b"r"], descriptors)
+            theirs.close()
+            keepers.append(ours)
+        _close(descriptors)
+
+
+def _give_to_a_free_one(keepers: list[socket.socket], descriptors: list[int]) -> bool:
+    """Forking a process of this size, and ending it, is a tenth of a short run."""
+    for keeper in list(keepers):
+        try:
+            keeper.recv(1, socket.MSG_DONTWAIT)
+            socket.send_fds(keeper, [b"r"], descriptors)
+            return True
+        except BlockingIOError:
+            continue
+        except ConnectionError:  # it has been killed
+            keepers.remove(keeper)
+            keeper.close()
+    return False
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _allow_many_files() -> None:

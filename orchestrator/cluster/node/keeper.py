@@ -8,6 +8,7 @@ import os
 import pickle
 import select
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,8 @@ import psutil
 
 from orchestrator.core.task import Launch
 
+# The lifeline, and the files of `_be_rank`.
+MOST_DESCRIPTORS = 6
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -39,17 +42,38 @@ def exit_after(function: Callable[..., None], *arguments: Any) -> NoReturn:
         os._exit(status)
 
 
-def keep(entry: Entry, lifeline: int, *for_rank: int) -> None:
-    """Any byte on the lifeline asks for the rank's stack; its end kills the rank."""
+def keep(entry: Entry, server: socket.socket) -> None:
+    """One rank after another, until the server ends. A byte tells the server that it is free."""
     os.setsid()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    rank = os.fork()
-    if rank == 0:
+    while descriptors := _next_request(server):
+        lifeline, *for_rank = descriptors
+        if (rank := os.fork()) == 0:
+            server.close()
+            os.close(lifeline)
+            exit_after(_be_rank, entry, *for_rank)
+        for descriptor in for_rank:
+            os.close(descriptor)
+        status = _wait_for(rank, lifeline)
+        _kill_descendants()
+        # In this order, so that the agent's next request finds it free.
+        with contextlib.suppress(OSError):
+            server.send(b"f")
+        with contextlib.suppress(OSError):
+            os.write(lifeline, str(status).encode())
         os.close(lifeline)
-        exit_after(_be_rank, entry, *for_rank)
-    for descriptor in for_rank:
-        os.close(descriptor)
+
+
+def _next_request(server: socket.socket) -> list[int]:
+    try:
+        return socket.recv_fds(server, 1, MOST_DESCRIPTORS)[1]
+    except ConnectionError:
+        return []
+
+
+def _wait_for(rank: int, lifeline: int) -> int:
+    """Any byte on the lifeline asks for the rank's stack; its end kills the rank."""
     child_ended, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -62,9 +86,12 @@ def keep(entry: Entry, lifeline: int, *for_rank: int) -> None:
             os.kill(rank, signal.SIGKILL)
             ended = os.waitpid(rank, 0)
             break
-    _kill_descendants()
-    with contextlib.suppress(OSError):
-        os.write(lifeline, str(os.waitstatus_to_exitcode(ended[1])).encode())
+    # The next rank must inherit none of this.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    os.close(child_ended)
+    os.close(wake)
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 def _read_or_nothing(descriptor: int) -> bytes:
