@@ -38,6 +38,7 @@ class ReplicasInTurn(EagerStep):
         self._others = [_Differences() for _ in range(check.replicas - 1)]
         # As the first replica's last backward pass left them.
         self._before_update: dict[Tensor, Tensor] = {}
+        self._watch: Watch | None = None
         self.after_micro_batch: Callable[[], None] = lambda: None
 
     def each_replica(self) -> Iterator[int]:
@@ -46,7 +47,9 @@ class ReplicasInTurn(EagerStep):
             yield 0
             return
         self._pass_the_update_on()
-        watch = Watch({"model": self.recipe.model, "loss": self.recipe.loss})
+        if self._watch is None or not self._watch.unchanged():
+            self._watch = Watch({"model": self.recipe.model, "loss": self.recipe.loss})
+        watch = self._watch
         first = {tensor: tensor.detach().clone() for tensor in self._tracked(watch)}
         for replica, own in enumerate(self._others, 1):
             with _in_place_of(first, watch, own):
