@@ -13,9 +13,6 @@ import torch
 from orchestrator.runtime.backend.device import is_accelerator
 from orchestrator.runtime.backend.torch_private import real_tensors
 
-# Making one takes far longer than seeding it.
-_SPARE = numpy.random.RandomState(0)
-
 
 def derive(*parts: int | str) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
@@ -35,9 +32,11 @@ def seed_libraries(seed: int) -> None:
 
 def libraries_have_drawn(seed: int) -> bool:
     """Since `seed_libraries(seed)`."""
-    fresh = random.Random(seed), _SPARE
-    _SPARE.seed(seed % 2**32)
-    return [state_of(random), state_of(numpy.random)] != list(map(state_of, fresh))
+    if random.getstate() != random.Random(seed).getstate():
+        return True
+    # The seed is the first word of a Mersenne Twister's key, which the first draw renews.
+    state: Any = numpy.random.get_state(legacy=False)
+    return state["bit_generator"] != "MT19937" or state["state"]["key"][0] != seed % 2**32
 
 
 def libraries_state() -> bytes:
