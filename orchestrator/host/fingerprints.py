@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 WRITTEN = "written"
 _PACKAGE_MARK = "<orchestrator>/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# Inductor names what it writes by a hash, in whichever folder its cache is.
+_COMPILED = re.compile(r"/c[a-z2-7]{51}\.[^/]+$")
 _READ_WHOLE_BELOW = 16 * 2**20
 _MOST_FOLDER_ENTRIES = 1000
 # After a folder's name: all that is in it at any depth, where that is more than its own files.
@@ -34,7 +37,8 @@ def is_users(filename: str) -> bool:
     if filename.startswith(str(PACKAGE) + os.sep):
         return filename.startswith(str(PACKAGE / "workloads"))
     installed = "site-packages" in filename or "dist-packages" in filename
-    return not (installed or filename.startswith(("<", _STANDARD_LIBRARY)))
+    is_generated = filename.startswith("<") or _COMPILED.search(filename)
+    return not (installed or is_generated or filename.startswith(_STANDARD_LIBRARY))
 
 
 def named_by(spec: Spec, folder: Path, *, nested: bool = True) -> dict[str, str]:

@@ -215,6 +215,7 @@ def test_a_compiled_script_is_verified_and_profiled(tmp_path, capture):
         case = {"workload": script(COMMANDS["scaler"]), "capture": capture}
         trial = run_cases({"case": case}, "profile=true")["case"]
     assert trial.verified, trial.error
+    assert list(trial.sources) == ["scaler.py"]
     assert trial.profile["phases_s"].keys() == {"data", "forward", "backward", "optimizer"}
 
 

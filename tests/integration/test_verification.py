@@ -142,6 +142,8 @@ def test_capture_time_is_reported_apart_and_the_cache_is_kept(trials):
     trial, eager = trials["fused"], trials["plain"]
     first, second = (run["capture_time_s"] for run in trial.earlier_runs or trial.runs)
     assert trial.capture_used == "fused"
+    # Compiled code is no input: clearing the cache must not outdate the row.
+    assert trial.sources == eager.sources
     assert trial.metrics["capture_time_s"] == first > 100 * trial.metrics["step_time_s"]
     assert second > 0
     assert trial.losses[:5] == pytest.approx(eager.losses[:5], abs=1e-5)
