@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -99,7 +100,7 @@ class Writer:
 
     def append(self, trial: Trial) -> Trial:
         """Returns the trial as stored, once it is on disk."""
-        row = _finite(redact_row(trial.to_dict()))
+        row = _as_stored(redact_row(trial.to_dict()))
         self.append_line((json.dumps(row, allow_nan=False) + "\n").encode())
         return Trial(**row)
 
@@ -202,10 +203,12 @@ def _cannot_write(path: Path, error: OSError) -> StoreError:
     return StoreError(f"cannot write {path}: {error.strerror}{_INTACT}")
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _as_stored(value: Any) -> Any:
+    """JSON has no NaN. Rows share their texts, which are mostly the same in all."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {_as_stored(key): _as_stored(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_as_stored(item) for item in value]
+    if type(value) is str:
+        return sys.intern(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
