@@ -9,7 +9,8 @@ from harness.turns import STEPS, WARMUP, in_turns, serve, wait_for_the_script
 
 import orchestrator
 
-ROUNDS = 40
+# A process keeps its own speed, a percent or two from another's, so the script starts anew.
+LAUNCHES, ROUNDS = 4, 25
 LAYOUTS = {
     "ddp": "parallel=ddp",
     "zero1": "parallel=zero1",
@@ -40,7 +41,12 @@ def compare(name, folder):
         [*overrides, "verify=false", "measure.repeats=1", f"output={winner}"], quiet=True
     )
     command = [*TORCHRUN, Path(__file__).name, "--train", winner]
-    row, own_loop = in_turns(name, command, overrides, ROUNDS, folder)
+    row, own_loop = [], []
+    for launch in range(LAUNCHES):
+        (own_folder := folder / f"{name}-{launch}").mkdir()
+        ours, theirs = in_turns(name, command, overrides, ROUNDS, own_folder)
+        row += ours
+        own_loop += theirs
     check(f"{name}: build_step / its row", ratio(own_loop, row), at_least=0.97, at_most=1.03)
 
 
