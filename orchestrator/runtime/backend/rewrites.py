@@ -72,15 +72,15 @@ def compute_small_values_once(graph: fx.Graph, store: Any) -> None:
     It writes a value to memory only when asked for a layout, by `store(tensor, strides)`.
     """
     for node in list(graph.nodes):
-        # Not one that is written in place, here or later: the barrier is a copy.
-        involved = [n.target for n in (node, *node.users) if isinstance(n.target, OpOverload)]
-        if _dimensions(node) == 0 and not any(map(returns_an_alias, involved)):
+        if _shares_its_memory(node):  # it may be written in place, and the barrier is a copy
+            continue
+        if _dimensions(node) == 0:
             with graph.inserting_before(node.next):  # a lone number has no layout
                 pair = graph.call_function(_ATEN.expand.default, (node, [2]))
                 written = graph.call_function(store, (pair, [1]))
                 stored = graph.call_function(_ATEN.select.int, (written, 0, 0))
             node.replace_all_uses_with(stored, lambda user: bool(_dimensions(user)))
-        elif _is_table(node) and not any(map(returns_an_alias, involved)):
+        elif _is_table(node):
             users = list(node.users)
             with graph.inserting_before(node.next):
                 row = graph.call_function(_ATEN.reshape.default, (node, [-1]))
@@ -88,6 +88,17 @@ def compute_small_values_once(graph: fx.Graph, store: Any) -> None:
                 stored = graph.call_function(_ATEN.view_as.default, (written, node))
             for user in users:
                 user.replace_input_with(node, stored)
+
+
+def _shares_its_memory(node: fx.Node) -> bool:
+    """With an operand or with a user. An operand that a user only reads is not shared."""
+    for other in (node, *node.users):
+        op = other.target
+        if isinstance(op, OpOverload) and returns_an_alias(op):
+            shared = other, *other.args[:1], *written_by(op, other.args, other.kwargs)
+            if node in shared:
+                return True
+    return False
 
 
 def _is_table(node: fx.Node) -> bool:
