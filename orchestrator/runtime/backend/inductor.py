@@ -257,6 +257,20 @@ class _Unwrapping:
         return outputs
 
 
+def _adding_afterwards(lowerings: dict[Any, Any]) -> Callable[..., Any]:
+    """Lowers `addmm` so that the next kernel adds the bias, which ATen would first copy in."""
+    addmm, mm = lowerings[_ATEN.addmm.default], lowerings[_ATEN.mm.default]
+    add = lowerings[_ATEN.add.Tensor]
+
+    def lower(bias: Any, left: Any, right: Any, **factors: Any) -> Any:
+        # In a narrower type, rounding twice would show.
+        if bias.get_dtype() == torch.float32 and all(factor == 1 for factor in factors.values()):
+            return add(mm(left, right), bias)
+        return addmm(bias, left, right, **factors)
+
+    return lower
+
+
 def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) -> Compiled:
     from torch._guards import TracingContext, tracing
     from torch._inductor import lowering, standalone_compile
@@ -275,12 +289,14 @@ def compile_graph(graph: torch.fx.Graph, inputs: Sequence[Any], shapes: Shapes) 
             options = {"config_patches": _ON_CPU | {"cpp_wrapper": not gathers}}
             rewrites.compute_small_values_once(graph, force_stride_order)
             decompositions.update(convolutions.DECOMPOSITIONS if free else {})
+            lowering.lowerings[_ATEN.addmm.default] = _adding_afterwards(lowering.lowerings)
             for op in _FASTER_IN_ATEN:
                 decompositions.pop(op, None)
                 lowering.lowerings[op] = lowering.fallback_handler(op, False)
         module = torch.fx.GraphModule({}, graph)
-        # The cache's key leaves decompositions out.
-        tag = torch.compiler.config.cache_key_tag + fingerprint(Path(convolutions.__file__))
+        # The cache's key leaves decompositions and lowerings out.
+        ours = (fingerprint(Path(file)) for file in (convolutions.__file__, __file__))
+        tag = "".join([torch.compiler.config.cache_key_tag, *ours])
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             tracing(TracingContext(shapes.mode)),
