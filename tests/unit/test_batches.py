@@ -251,6 +251,35 @@ def test_large_gradients_are_right_when_written_in_place(accumulation):
     assert_trains_as_plain(build, "fused", steps=3, accumulation=accumulation)
 
 
+class Biased(nn.Module):
+    """Each form of `addmm`, and a lone number that is read and then written in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(6, 6) / 3)
+        shapes = [(), (6,), (4, 1), (4, 6)]
+        self.biases = nn.ParameterList(torch.randn(shape) for shape in shapes)
+        self.turned = nn.Parameter(torch.randn(6, 4))
+
+    def forward(self, x):
+        for bias in self.biases:
+            x = torch.addmm(bias, x, self.weight).tanh()
+        x = torch.addmm(self.turned.t(), x, self.weight).view(2, 12).relu_().view(4, 6)
+        x = torch.addmm(x, x, self.weight, beta=0.5, alpha=2)
+        scale = x.detach().abs().mean()
+        shift = torch.ones(4, 6).mul_(scale)
+        return (x * scale.add_(1) - shift).square().mean()
+
+
+def test_biases_and_lone_numbers_compile_to_eagers_values():
+    def build():
+        model = Biased()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        return Loop(model, optimizer, lambda m, x: m(x), batch=lambda n: torch.eye(4, 6) + n / 4)
+
+    assert_trains_as_plain(build, "fused", steps=3)
+
+
 @given(
     seed=st.integers(0, 2**32),
     skipped=st.integers(0, 700),
