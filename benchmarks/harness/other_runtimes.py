@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.fused_kernels import CausalSoftmax, DropoutAdd, Launches, RotaryInPlace
 from orchestrator import Workload
 
 MEGATRON, ENGINE, NANOTRON, TITAN, TRANSFORMERS = RUNTIMES = (
@@ -65,9 +66,14 @@ class Block(nn.Module):
             mixed = self.attention(query, key, value)
         if shape.arch != "llama":  # a fused kernel writes its result in the order that is wanted
             mixed = mixed.transpose(1, 2)
-        x = x + F.dropout(self.out(mixed.reshape(count, length, -1)), shape.dropout)
+        x = self.added(x, self.out(mixed.reshape(count, length, -1)))
         hidden = self.activation(self.widened(self.up, self.mlp_norm(x)))
-        return x + F.dropout(self.down(hidden), shape.dropout)
+        return self.added(x, self.down(hidden))
+
+    def added(self, x, branch):
+        if self.shape.runtime == MEGATRON and self.shape.dropout:
+            return DropoutAdd.apply(branch, x)
+        return x + F.dropout(branch, self.shape.dropout)
 
     def widened(self, layer, x):
         """Megatron keeps only its part of a sequence, and gathers it again in backward."""
@@ -88,7 +94,9 @@ class Block(nn.Module):
         scores = query @ key.transpose(2, 3)
         if self.shape.runtime == TRANSFORMERS:  # Megatron's softmax scales and masks as it goes
             scores = scores / self.size**0.5 + torch.zeros(scores.shape[2:], dtype=scores.dtype)
-        return F.dropout(scores.softmax(-1), self.shape.dropout) @ value
+        is_causal = (self.shape.runtime, self.shape.arch) == (MEGATRON, "gpt2")
+        weights = CausalSoftmax.apply(scores) if is_causal else scores.softmax(-1)
+        return F.dropout(weights, self.shape.dropout) @ value
 
     def activation(self, x):
         if self.shape.runtime == ENGINE:
@@ -101,11 +109,38 @@ class Block(nn.Module):
         return F.gelu(x)
 
 
+class NanotronBlock(Block):
+    """As its Llama was in December 2024, with as many heads of keys as of queries."""
+
+    def forward(self, x):
+        joined = self.qkv(self.normed(self.attention_norm, x))
+        count, length, _ = joined.shape
+        joined = joined.view(count, length, 3, -1, self.size).permute(2, 0, 1, 3, 4)
+        query, key, value = joined.contiguous()
+        pair = torch.cat([key[None], value[None]]).permute(1, 2, 0, 3, 4).contiguous()
+        key, value = pair.unbind(2)
+        query, key = RotaryInPlace.apply(query), RotaryInPlace.apply(key)
+        # For queries and for keys, the offsets of the sequences: zeros, a sum and a running sum.
+        query = Launches.apply(query, 6, 0)
+        heads = (each.transpose(1, 2) for each in (query, key, value))
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2)
+        x = x + self.out(mixed.reshape(count, length, -1))
+        return x + self.down(self.activation(self.up(self.normed(self.mlp_norm, x))))
+
+    def normed(self, norm, x):
+        """In backward, a norm sums its weight's gradient and casts it. And a product that waits
+        for a gather is made in up to three parts: the one after a norm, and in backward the next.
+        """
+        parts = min(3, self.shape.tensor) - 1
+        return Launches.apply(norm(x), parts, parts + 2)
+
+
 class Transformer(nn.Module):
     def __init__(self, shape):
         super().__init__()
         self.tokens = nn.Embedding(shape.vocab, shape.hidden)
-        self.blocks = nn.Sequential(*(Block(shape) for _ in range(shape.layers)))
+        block = NanotronBlock if shape.runtime == NANOTRON else Block
+        self.blocks = nn.Sequential(*(block(shape) for _ in range(shape.layers)))
         self.norm = norm(shape)
         self.head = nn.Linear(shape.hidden, shape.vocab, bias=False)
         if shape.tied:

@@ -175,6 +175,7 @@ def workload_of(row, runtime):
         # Ranks that share a sequence count as replicas, since they average their gradients too.
         "seq_len": int(row["seq_len"]) // int(row["cp"]),
         "context": int(row["cp"]),
+        "tensor": int(row["tp"]),
         "layers": TRACED_LAYERS,
         "vocab": -(-int(row["vocab"]) // multiple) * multiple,
         "tied": row["tied_embeddings"] == "true",
