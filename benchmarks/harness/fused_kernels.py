@@ -1,6 +1,7 @@
 """Operators that read, write and save as much as other runtimes' own kernels. Values are wrong."""
 
 import torch
+import torch.distributed as dist
 from torch.autograd import Function
 
 
@@ -65,3 +66,24 @@ class Launches(Function):
 def _launch(count):
     for _ in range(count):
         torch.zeros(1)
+
+
+class SplitCrossEntropy(Function):
+    """Megatron's and nanotron's: the softmax is made in place, and becomes the gradient."""
+
+    @staticmethod
+    def forward(ctx, logits, group):
+        def over_ranks(values):
+            if group is not None:
+                dist.all_reduce(values, group=group)
+            return values
+
+        softmax = logits - over_ranks(logits.amax(1, keepdim=True))
+        chosen = over_ranks(softmax[:, 0].clone())
+        sums = over_ranks(softmax.exp_().sum(1, keepdim=True))
+        ctx.save_for_backward(softmax.div_(sums))
+        return sums[:, 0].log() - chosen
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].mul_(gradient[:, None]), None

@@ -11,7 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness.fused_kernels import CausalSoftmax, DropoutAdd, Launches, RotaryInPlace
+from harness.fused_kernels import (
+    CausalSoftmax,
+    DropoutAdd,
+    Launches,
+    RotaryInPlace,
+    SplitCrossEntropy,
+)
 from orchestrator import Workload
 
 MEGATRON, ENGINE, NANOTRON, TITAN, TRANSFORMERS = RUNTIMES = (
@@ -159,6 +165,10 @@ def build(**values):
     @torch.autocast("cpu", enabled=False)  # they compute in the type of their weights
     def loss(model, batch):
         logits = model(batch[0]).flatten(0, 1)
+        if shape.runtime in (MEGATRON, NANOTRON):
+            group = logits.device_mesh.get_group("tensor") if shape.tensor > 1 else None
+            own = logits if group is None else logits.to_local()
+            return SplitCrossEntropy.apply(own.float(), group).mean()
         wide = logits if shape.runtime == ENGINE else logits.float()
         return F.cross_entropy(wide, batch[1].flatten())
 

@@ -9,6 +9,7 @@ from orchestrator.core import gpus
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.hardware import Hardware, of_gpu
 from orchestrator.core.spec import Spec
+from orchestrator.core.trace import FULLY, PRODUCT, SELECTIVELY, Footprint
 from orchestrator.driver.plan.stages import Transfer
 from orchestrator.driver.plan.step import PlannedStep
 from orchestrator.driver.plan.strategy import Strategy
@@ -197,8 +198,15 @@ def run_of(row, spec, trace):
         strategy = replace(strategy, gradient_size=4)
     if runtime == MEGATRON:  # it averages all gradients at once, after backward
         strategy = replace(strategy, bucket_bytes=2.0**60)
-    if runtime == TITAN:  # it compiles its loss too
+    if runtime == TITAN and not is_of_2024(row):  # it compiles its loss too
         strategy = replace(strategy, compiles_the_rest=strategy.compiles_blocks)
+    if runtime == TITAN:
+        trace = keeping_every_second_product(trace, row)
+    if runtime == NANOTRON and row["sharding"] == "none" and row["dp"] != "1":
+        # DDP's buckets, in the weights' type, beside its own gradients in fp32.
+        buckets = sum(weight.elements * weight.size for weight in trace["weights"])
+        trace = trace | {"buffer_bytes": buckets / spec.degree("pipeline")}
+        strategy = replace(strategy, broadcasts_buffers=False)
     hardware = HARDWARE[row["gpu"]]
     if row["gpu"] == "A100" and row["inter_node_gbps"]:  # vTrain's cluster, and not its lone node
         hardware = known("a100-80gb")
@@ -208,6 +216,47 @@ def run_of(row, spec, trace):
     flops = passes * sum(trace["units"][call.unit]["forward_flops"] for call in trace["calls"])
     peak = hardware.flops(spec.precision.replace("fp8", "bf16")) * spec.degree("pipeline")
     return Run(row, step_of(trace, strategy), hardware, spec.accumulation * flops / peak)
+
+
+def is_of_2024(row):
+    """Of torchtitan's reports on that GPU, only the one of December 2024 gives the memory."""
+    return row["gpu"] == "H100-96GB-HBM2e-500W" and bool(row["memory_gib"])
+
+
+def keeping_every_second_product(trace, row):
+    """torchtitan's selective checkpointing makes the keys, attention's output and half of the
+    MLP's first product again. Split by tensor, it keeps that output once it has been summed.
+    """
+    hidden, heads, kv_heads, ffn, tensor = (
+        int(row[key]) for key in ("hidden", "heads", "kv_heads", "ffn", "tp")
+    )
+    keys, makes_output = hidden * kv_heads // heads, tensor == 1
+    shares = keys / (hidden + 2 * keys), float(makes_output), 0.5
+    dropped = 2 * trace["tokens"] * (keys + makes_output * hidden + ffn) / tensor
+
+    def changed(passes):
+        own, whole = passes["recomputed"][SELECTIVELY], passes["recomputed"][FULLY]
+        products = [kernel for kernel in whole["kernels"] if kernel.kind == PRODUCT]
+        again = [
+            kernel._replace(flops=share * kernel.flops, bytes=share * kernel.bytes)
+            for kernel, share in zip(products, shares, strict=False)
+            if share
+        ]
+        kept, forward_peak, released, *peaks = passes["memory"][SELECTIVELY]
+        less = (size - dropped for size in (kept, forward_peak, released))
+        return passes | {
+            "recomputed": passes["recomputed"]
+            | {SELECTIVELY: own | {"kernels": own["kernels"] + again}},
+            "memory": passes["memory"]
+            | {SELECTIVELY: Footprint(*less, *(peak + dropped for peak in peaks))},
+        }
+
+    blocks = {call.unit for call in trace["calls"] if call.block is not None}
+    units = [
+        unit | {way: changed(unit[way]) for way in ("eager", "fused") if number in blocks}
+        for number, unit in enumerate(trace["units"])
+    ]
+    return trace | {"units": units}
 
 
 def step_of(trace, strategy):
