@@ -13,20 +13,20 @@ class Constants:
     """The cost model's. benchmarks/published.py fits those that its runs can tell."""
 
     # The host's time to launch one operator, and to replay a captured one.
-    launch_s: float = setting(32e-6, kind=float, above=0)
+    launch_s: float = setting(33e-6, kind=float, above=0)
     replay_s: float = setting(0.1e-6, kind=float, above=0)
     # The least that a kernel takes on the device.
-    kernel_s: float = setting(2.9e-6, kind=float, above=0)
+    kernel_s: float = setting(2.8e-6, kind=float, above=0)
     # Of the best that the device is known to reach with such kernels.
     product_efficiency: float = setting(1.0, kind=float, above=0)
     convolution_efficiency: float = setting(0.95, kind=float, above=0)
-    attention_efficiency: float = setting(0.84, kind=float, above=0)
+    attention_efficiency: float = setting(0.88, kind=float, above=0)
     # What each petaFLOP adds: under a lasting load, a chip's clock falls as its rate rises.
-    throttling_s: float = setting(0.34, kind=float, at_least=0)
+    throttling_s: float = setting(0.33, kind=float, at_least=0)
     # Of the stated bandwidths.
     memory_efficiency: float = setting(0.72, kind=float, above=0)
     link_efficiency: float = setting(0.83, kind=float, above=0)
-    network_efficiency: float = setting(0.64, kind=float, above=0)
+    network_efficiency: float = setting(0.62, kind=float, above=0)
     # The least that a collective takes, and what each step of its ring adds.
     collective_s: float = setting(19e-6, kind=float, above=0)
     link_hop_s: float = setting(2e-6, kind=float, above=0)
@@ -34,9 +34,9 @@ class Constants:
     # The share of overlapped communication that still delays the kernels beside it.
     contention: float = setting(0.2, kind=float, at_least=0)
     # What the allocator holds beyond its tensors, as a share of the activations.
-    reserve: float = setting(0.063, kind=float, at_least=0)
+    reserve: float = setting(0.12, kind=float, at_least=0)
     # The median error of a predicted step, in the median source that a fit has left out.
-    error: float = setting(0.13, kind=float, above=0)
+    error: float = setting(0.12, kind=float, above=0)
 
 
 @dataclass(frozen=True)
