@@ -10,13 +10,13 @@ from orchestrator.core.script import has_a_real_run
 from orchestrator.core.spec import USUAL_PRECISION
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
-from orchestrator.driver.search.rounds import Goal, Rounds, leaders
+from orchestrator.driver.search.rounds import RESOLUTION, Goal, Rounds, leaders
 from orchestrator.driver.trial import timing
 from orchestrator.driver.trial.lifecycle import eager_twin, measure_again
 
 _MOST_FINALS = 3
-# A tie-break aims to rule out a rival that is this much better, in at most so many times the runs.
-_RESOLUTION, _LONGEST_TIE_BREAK = 0.03, 5
+# With a fixed count of runs, a tie-break takes at most so many times that.
+_LONGEST_TIE_BREAK = 5
 
 
 def remeasure_leaders(
@@ -37,7 +37,7 @@ def remeasure_leaders(
         goal = Goal.of(campaign, time.monotonic() if started is None else started, deadline)
         campaign.observer.say(f"Measuring the leaders again, alone, to ±{100 * goal.precision:g}%")
         campaign.observer.ends_by(goal.ends)
-        (rows,) = campaign.run([Rounds(campaign, goal, also).run()])
+        (rows,) = campaign.run([Rounds(campaign, goal, also, break_ties=break_ties).run()])
         campaign.trials |= rows
         _record_again(campaign, rows)
 
@@ -93,8 +93,8 @@ def _tie_break(ranked: Ranked) -> dict[str, int]:
     It is fixed beforehand, since running until a gap shows would find gaps where there are none.
     """
     doubt = max(((ranked.against_best(trial).high or 1) - 1 for trial in ranked.ties), default=0)
-    factor = min(math.ceil((doubt / _RESOLUTION) ** 2), _LONGEST_TIE_BREAK)
-    tied = [*ranked.contenders[:1], *ranked.ties] if doubt > _RESOLUTION else []
+    factor = min(math.ceil((doubt / RESOLUTION) ** 2), _LONGEST_TIE_BREAK)
+    tied = [*ranked.contenders[:1], *ranked.ties] if doubt > RESOLUTION else []
     return {trial.id: factor for trial in tied}
 
 

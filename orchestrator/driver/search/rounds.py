@@ -35,6 +35,8 @@ _MOST_ROUNDS = 200
 # Looking after every round would find gaps where there are none, unless they have to be this many
 # times their interval.
 _CLEAR = 1.5
+# A tie-break aims to rule out a rival that is this much better.
+RESOLUTION = 0.03
 
 
 def leaders(ranked: Ranked) -> list[Trial]:
@@ -77,8 +79,11 @@ class Goal:
 
 
 class Rounds:
-    def __init__(self, campaign: Campaign, goal: Goal, also: Sequence[Trial]) -> None:
+    def __init__(
+        self, campaign: Campaign, goal: Goal, also: Sequence[Trial], *, break_ties: bool
+    ) -> None:
         """The speed-ups of `also` are wanted too."""
+        self._break_ties = break_ties
         self._campaign, self._goal, self._also = campaign, goal, [trial.id for trial in also]
         self._name, self._started = uuid.uuid4().hex[:6], time.monotonic()
         self._fresh: dict[str, Evidence] = {}
@@ -155,6 +160,8 @@ class Rounds:
         gap = ranked.against_best(trial)
         if gap.low and gap.high and (gap.low * gap.high) ** 0.5 * (1 + gap.reach) ** _CLEAR < 1:
             return False
+        if self._break_ties and gap.high and gap.high > 1 + RESOLUTION:
+            return True
         return not self._is_known(gap, trial, ranked.contenders[0])
 
     def _is_known(self, ratio: Estimate | None, *pair: Trial) -> bool:
