@@ -75,7 +75,9 @@ def _target(
     known = gpus.GPUS[settings.gpu] if settings.gpu else gpus.by_device_name(machine["gpu"] or "")
     target = Target(
         gpu=hardware.of_gpu(known) if known else None,
-        cpu=hardware.of_cpu(machine["memory_bytes"], machine["cores"]),
+        cpu=hardware.of_cpu(
+            machine["memory_bytes"], machine["cores"], lacks_bf16=machine["cpu_lacks_bf16"]
+        ),
         has_gpus=bool(known or machine["gpu"]),
         tflops=settings.tflops,
         link_gb_per_s=settings.link_gb_per_s,

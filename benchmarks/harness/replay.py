@@ -22,8 +22,10 @@ from orchestrator.report.results import Results
 class Replay:
     oversubscribed = False
 
-    def __init__(self, step_time, *, slots=2, memory=lambda spec: 1000, planned=None):
-        self.machines = [{"memory_bytes": 10**12, "gpu": None}]
+    def __init__(
+        self, step_time, *, slots=2, memory=lambda spec: 1000, planned=None, lacks_bf16=False
+    ):
+        self.machines = [{"memory_bytes": 10**12, "gpu": None, "cpu_lacks_bf16": lacks_bf16}]
         self.shapes = [(slots, 0)]
         self._step_time, self._slots, self._memory, self._planned = (
             step_time,

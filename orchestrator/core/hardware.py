@@ -104,14 +104,15 @@ def of_gpu(gpu: gpus.Gpu) -> Hardware:
     )
 
 
-def of_cpu(memory: float, cores: int) -> Hardware:
+def of_cpu(memory: float, cores: int, *, lacks_bf16: bool = False) -> Hardware:
     """Round figures for a server's core, from which a calibration starts."""
+    low = 0.003 if lacks_bf16 else 0.08
     return Hardware(
         name="CPU",
         is_gpu=False,
         memory=memory,
         memory_gb_per_s=20,
-        tflops={name: 0.08 for name, each in PRECISIONS.items() if each.runs_on("cpu")},
+        tflops={n: low if p.is_low else 0.08 for n, p in PRECISIONS.items() if p.runs_on("cpu")},
         best_product=1.0,
         multiprocessors=0,
         devices_per_node=cores,

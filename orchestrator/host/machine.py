@@ -16,6 +16,8 @@ from orchestrator.host import libraries
 
 # The fields that make two machines interchangeable for a result.
 _TYPE_FIELDS = ("cpu", "cores", "gpu", "torch")
+# With one of these, torch gives products in bf16 to oneDNN. Without, it runs plain loops.
+_BF16_FLAGS = {"avx512bw", "bf16"}
 
 
 def describe() -> dict[str, Any]:
@@ -24,6 +26,7 @@ def describe() -> dict[str, Any]:
         "host": platform.node(),
         "cpu": cpu_name(),
         "cores": os.cpu_count(),
+        "cpu_lacks_bf16": not _BF16_FLAGS & _cpu_flags(),
         "memory_bytes": psutil.virtual_memory().total,
         "gpu": gpu,
         "gpu_driver": driver,
@@ -53,12 +56,21 @@ def version_of(distribution: str) -> str | None:
 
 
 def cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    info = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
+    info = _cpu_info()
     name = info.get("model name", platform.machine())
     # Virtual machines give several generations one name.
     numbers = [info[key] for key in ("cpu family", "model", "CPU part") if key in info]
     return f"{name} ({'/'.join(numbers)})" if numbers else name
+
+
+def _cpu_flags() -> set[str]:
+    info = _cpu_info()
+    return set(info.get("flags", info.get("Features", "")).split())
+
+
+def _cpu_info() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
 
 
 def cache_folder() -> Path:

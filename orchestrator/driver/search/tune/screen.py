@@ -39,9 +39,10 @@ class Screen:
         card = max(filter(None, cards), key=gpus.capacity_bytes, default=gpus.GPUS[_LIKE_ANY_GPU])
         cores, devices = (int(max(each)) for each in zip((1, 1), *cluster.shapes, strict=True))
         memory = max((each["memory_bytes"] for each in cluster.machines), default=math.inf)
+        lacks_bf16 = any(each.get("cpu_lacks_bf16") for each in cluster.machines)
         self._gpu, self._cpu = (
             replace(of_gpu(card), devices_per_node=devices),
-            of_cpu(memory, cores),
+            of_cpu(memory, cores, lacks_bf16=lacks_bf16),
         )
         target = Target(self._gpu, self._cpu, has_gpus=base.on_gpus)
         self.planner = Planner(campaign.run, campaign.observer.say, target, Traces(_on_a_cpu))
