@@ -1,6 +1,7 @@
 """`tune` and `largest`, on a cluster whose answers are known."""
 
 import math
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -71,6 +72,17 @@ def test_a_tie_gets_more_runs_only_if_it_may_hide_a_gap(spread, seconds, runs):
     assert [(trial.stage, len(trial.runs)) for trial in results] == [("final", runs)] * 2
 
 
+def test_by_default_too_a_tie_is_measured_until_no_better_rival_can_hide():
+    """The two differ by 4%, which a gap that is known to ±7% does not show."""
+    rng, wins = random.Random(0), 0
+    for _ in range(20):
+        cluster = Replay(lambda spec: (1 + 0.04 * spec.seed) * math.exp(rng.gauss(0, 0.06)))
+        results = tune(cluster, "seed=1,0", "measure.budget_seconds=1e6")
+        assert results.against_best(results[1]).high <= 1.03
+        wins += results.best.config["seed"] == 0
+    assert wins >= 19
+
+
 def test_each_setting_gets_its_share_and_changes_to_training_are_named():
     results = tune(
         Replay(step_time), "batch_size=4,16", "capture=eager,fused", "precision=fp32,bf16"
@@ -126,6 +138,14 @@ def test_the_predicted_best_comes_right_after_the_baseline(traced):
     baseline, first, _ = ran(cluster).values()
     assert baseline.capture["name"] == "eager"
     assert (first.capture["name"], first.world_size, first.checkpointing) == ("fused", 1, False)
+
+
+@pytest.mark.parametrize(("lacks_bf16", "first"), [(False, "bf16"), (True, "fp32")])
+def test_bf16_is_not_the_first_guess_on_a_cpu_that_lacks_it(traced, lacks_bf16, first):
+    cluster = Replay(step_time, planned=traced, lacks_bf16=lacks_bf16)
+    space = ["workload.width=1024", "batch_size=64,512", "precision=fp32,bf16"]
+    tune(cluster, *space, "master_weights=true,false", budget=2)
+    assert list(ran(cluster).values())[1].precision == first
 
 
 @pytest.mark.slow
