@@ -201,10 +201,11 @@ def run_of(row, spec, trace):
         strategy = replace(strategy, compiles_the_rest=strategy.compiles_blocks)
     if runtime == TITAN:
         trace = keeping_every_second_product(trace, row)
-    if runtime == NANOTRON and row["sharding"] == "none" and row["dp"] != "1":
-        # DDP's buckets, in the weights' type, beside its own gradients in fp32.
-        buckets = sum(weight.elements * weight.size for weight in trace["weights"])
-        trace = trace | {"buffer_bytes": buckets / spec.degree("pipeline")}
+    if runtime == NANOTRON and row["dp"] != "1":
+        # A copy of the weights' size: DDP's buckets, or the one tensor that its ZeRO-1 gathers
+        # into. No freed activation is large enough for that, so the allocator keeps it besides.
+        copy = sum(weight.elements * weight.size for weight in trace["weights"])
+        trace = trace | {"buffer_bytes": copy / spec.degree("pipeline")}
         strategy = replace(strategy, broadcasts_buffers=False)
     hardware = HARDWARE[row["gpu"]]
     if row["gpu"] == "A100" and row["inter_node_gbps"]:  # vTrain's cluster, and not its lone node

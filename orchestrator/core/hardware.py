@@ -34,7 +34,7 @@ class Constants:
     # The share of overlapped communication that still delays the kernels beside it.
     contention: float = setting(0.2, kind=float, at_least=0)
     # What the allocator holds beyond its tensors, as a share of the activations.
-    reserve: float = setting(0.12, kind=float, at_least=0)
+    reserve: float = setting(0.1, kind=float, at_least=0)
     # The median error of a predicted step, in the median source that a fit has left out.
     error: float = setting(0.12, kind=float, above=0)
 
