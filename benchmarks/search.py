@@ -1,7 +1,7 @@
-"""`tune` on an eighth of three recorded grids, beside Optuna's TPE and random search.
+"""`tune` on an eighth of four recorded grids, beside Optuna's TPE and random search.
 
 The search is the real one, with real traces. Like the peers, it is told single recorded runs, drawn
-at random. No constant was chosen on the last grid. `--record NAME` measures a grid again.
+at random. Nothing in `tune` was chosen on the last grid. `--record NAME` measures a grid again.
 """
 
 import json
@@ -44,6 +44,14 @@ GRIDS = {
         "capture=eager,harvest,graph",
         "precision=fp32,bf16",
         "checkpointing=false,true",
+        "cpus_per_rank=1,2",
+    ],
+    "wide_deep": [
+        "workload=wide_deep",
+        "workload.size=tiny",
+        "batch_size=16,64,256,1024,2048,4096",
+        "capture=eager,harvest,graph,fused",
+        "precision=fp32,bf16",
         "cpus_per_rank=1,2",
     ],
 }
@@ -98,16 +106,20 @@ def record(name, rows):
     (HERE / f"grids/{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 
-def ours(name, rows, rates, seed, traced=None):
+def ours(name, rows, rates, seed, traced=None, overrides=(), runs=None):
     draw = random.Random(seed).choice
     cluster = Replay(
-        lambda spec: draw(rows[key_of(name, asdict(spec))]["step_times_s"]), planned=traced
+        lambda spec: draw(rows[key_of(name, asdict(spec))]["step_times_s"]),
+        planned=traced,
+        lacks_bf16=True,  # as the machine on which the grids were recorded
     )
-    (space,) = grid_of(*GRIDS[name], f"seed={seed}", search=True).spaces
+    (space,) = grid_of(*GRIDS[name], f"seed={seed}", *overrides, search=True).spaces
     results = run_campaign(
         cluster, lambda campaign: Search(space, campaign, len(rows) // PART, None).run()
     )
     assert len(results) == len(rows) // PART
+    if runs is not None:
+        runs.append(len(cluster.history))
     return rates[key_of(name, results.best.config)]
 
 
@@ -138,15 +150,20 @@ def compare(name, traced):
     rates = rates_of(rows)
     enough = (1 - WITHIN) * max(rates.values())
     print(f"{name}: {sum(r >= enough for r in rates.values())} of {len(rows)} are within 3%")
+    runs = []
     searches = {
         "random": at_random,
         "TPE": tpe,
         "tune without its plan": ours,
-        "tune": partial(ours, traced=traced),
+        "tune with measure.repeats=3": partial(
+            ours, traced=traced, overrides=["measure.repeats=3"]
+        ),
+        "tune": partial(ours, traced=traced, runs=runs),
     }
     for title, search in searches.items():
         hits = sum(search(name, rows, rates, seed) >= enough for seed in range(SEEDS))
         print(f"      {title}: {hits} of {SEEDS} seeds end at one")
+    print(f"      it makes {median(runs):.0f} runs, since replayed ones use up no time")
     check(f"{name}: share of seeds", hits / SEEDS, at_least=0.9)
 
 
