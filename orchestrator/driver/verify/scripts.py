@@ -18,41 +18,28 @@ from orchestrator.driver.verify.judge import (
     judge_curve,
     rounding_of,
 )
-from orchestrator.driver.verify.reference import in_fp32, reference_of
+from orchestrator.driver.verify.procedure import Procedure
+from orchestrator.driver.verify.reference import reference_of
 from orchestrator.driver.verify.verdict import NoVerdict, Verdict
 
 _UNTOUCHED = "the untouched script"
 
 
-class ScriptVerification:
+class ScriptVerification(Procedure):
     def __init__(
         self,
         spec: Spec,
         run_own: Callable[[Task], Script[Outcome]],
         seen: Callable[[Outcome], None],
     ) -> None:
-        self._spec, self._run_own, self._seen = spec, run_own, seen
+        super().__init__(spec, run_own, seen)
         self._reference = reference_of(spec)
         # On a GPU, a low precision's attention kernel draws other masks.
         is_unlike = spec.on_gpus and spec.number_format.is_low
         self._check = Check(dropout="outside kernels" if is_unlike else "all")
-        self._notes: list[str] = []
-        self._differs = False
-
-    def run(self, timed_losses: list[float]) -> Script[Verdict]:
-        try:
-            verdict = yield from self._verify(timed_losses)
-        except NoVerdict as error:
-            return Verdict(None, str(error), details={"failed": self._differs})
-        if verdict.verified is not False and (exact := in_fp32(self._spec)):
-            # A low precision's tolerance would hide a small fault of the capture.
-            closer = yield from ScriptVerification(exact, self._run_own, self._seen).run([])
-            if closer.verified is False:
-                return replace(closer, reason=f"with the same settings in fp32, {closer.reason}")
-        return replace(verdict, notes=self._notes if verdict.verified else [])
 
     def _verify(self, timed_losses: list[float]) -> Script[Verdict]:
-        spec = self._spec
+        spec = self._timed
         expected = yield from self._untouched("reference")
         probes = (yield from self._run_own(Task("probe", spec, check=self._check))).by_rank
         if spec.loader.workers is not None and _inputs(probes) != _inputs(expected):
@@ -89,7 +76,7 @@ class ScriptVerification:
 
     def _check_curve(self, losses: list[float], found: Judgement) -> Script[Verdict]:
         curve, jittered = _mean_losses((yield from self._untouched("measure"))), list[list[float]]()
-        while (late := judge_curve(self._spec, losses, curve, jittered)).problems:
+        while (late := judge_curve(self._timed, losses, curve, jittered)).problems:
             self._differs = True
             if len(jittered) == MOST_JITTERS:
                 return Verdict(
@@ -110,7 +97,7 @@ class ScriptVerification:
     ) -> Script[list[Any]]:
         check = self._check if kind == "reference" else Check()
         if jitter is not None:
-            check = replace(check, jitter=(rounding_of(self._spec).name, jitter))
+            check = replace(check, jitter=(rounding_of(self._timed).name, jitter))
         outcome = yield Request(Task(kind, self._reference, repeat, check), keep=True)
         if outcome.failure:
             raise NoVerdict(_UNTOUCHED, outcome.failure)

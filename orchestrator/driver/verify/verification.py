@@ -20,41 +20,28 @@ from orchestrator.driver.verify.judge import (
     rounding_of,
 )
 from orchestrator.driver.verify.masks import fault_in_masks
-from orchestrator.driver.verify.reference import in_fp32, pairs_for
+from orchestrator.driver.verify.procedure import Procedure, further_run
+from orchestrator.driver.verify.reference import pairs_for
 from orchestrator.driver.verify.verdict import NoVerdict, Verdict
 
 _HANDED_OVER = "depend on the rank or the run, so the reference was given the trial's"
 
 
-class Verification:
+class Verification(Procedure):
     def __init__(
         self,
         spec: Spec,
         run_own: Callable[[Task], Script[Outcome]],
         seen: Callable[[Outcome], None],
     ) -> None:
-        """`run_own` runs a task of the trial itself. `seen` is shown the reference's outcomes."""
-        self._timed, self._run_own, self._seen = spec, run_own, seen
+        super().__init__(spec, run_own, seen)
         self._pair = next(pairs_for(spec))
         # For the trial, and for the reference.
         self._ours, self._theirs = Check(), Check(replicas=spec.replicas)
-        self._notes: list[str] = []
-        # Whether there is a difference that rounding has not yet explained.
-        self._differs = False
 
-    def run(self, timed_losses: list[float]) -> Script[Verdict]:
-        try:
-            verdict = yield from self._verify(timed_losses)
-        except NoVerdict as error:
-            return Verdict(None, str(error), details={"failed": self._differs})
-        if verdict.verified is not False and (exact := in_fp32(self._pair.trial)):
-            # A low precision's tolerance would hide a small fault of the layout or the capture.
-            closer = yield from Verification(exact, _further_run, self._seen).run([])
-            if closer.verified is False:
-                return replace(closer, reason=f"with the same settings in fp32, {closer.reason}")
-            if closer.verified is None:
-                self._notes.append(f"its settings were not checked in fp32 too: {closer.reason}")
-        return replace(verdict, notes=self._notes if verdict.verified else [])
+    @property
+    def _compared(self) -> Spec:
+        return self._pair.trial
 
     def _verify(self, timed_losses: list[float]) -> Script[Verdict]:
         expected = yield from self._first_reference()
@@ -217,7 +204,7 @@ class Verification:
     def _probe(self, *, may_fail: bool = False, **changes: Any) -> Script[list[VerifyReport]]:
         """Unless it `may_fail`, its failure is the trial's."""
         task = Task("probe", self._pair.trial, check=replace(self._ours, **changes))
-        return (yield from (_further_run if may_fail else self._run_own)(task)).by_rank
+        return (yield from (further_run if may_fail else self._run_own)(task)).by_rank
 
     def _reference(self, **changes: Any) -> Script[VerifyReport]:
         task = Task("reference", self._pair.reference, check=replace(self._theirs, **changes))
@@ -235,13 +222,6 @@ class Verification:
             raise NoVerdict("the reference run", outcome.failure)
         self._seen(outcome)
         return outcome.reports[0]
-
-
-def _further_run(task: Task) -> Script[Outcome]:
-    outcome = yield Request(task)
-    if outcome.failure:
-        raise NoVerdict("a further run of the trial", outcome.failure)
-    return outcome
 
 
 def _explained(
