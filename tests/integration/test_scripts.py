@@ -32,6 +32,9 @@ CASES = {
     "alone": scripted("plain", world_size=2),
     "own_autocast": {"workload": script(COMMANDS["autocast"]), "precision": "bf16"},
     "bf16": scripted("plain", precision="bf16", capture="harvest"),
+    "only_bf16": scripted(
+        "plain", precision="bf16", transform={"_target_": "scripted.too_large_in_fp32"}
+    ),
     "paced": scripted("paced"),
     "workers": scripted("augmented", loader={"workers": 1}),
     "no_workers": scripted("plain", loader={"workers": 0}),
@@ -97,6 +100,13 @@ def test_a_setting_is_applied_and_verified(rows, name):
 
 def test_a_low_precision_rounds(rows):
     assert 1e-4 < rows["bf16"].verification["errors"]["gradient"] < 0.05
+
+
+def test_a_trial_that_fits_only_in_bf16_is_verified_and_says_what_was_left_out(rows):
+    trial = rows["only_bf16"]
+    assert (trial.status, trial.verified) == ("ok", True), trial.error
+    (note,) = [note for note in trial.notes if "not checked in fp32 too" in note]
+    assert "ended as oom" in note
 
 
 def test_a_wrong_gradient_is_a_mismatch(rows):

@@ -43,6 +43,14 @@ def renaming(model):
     model.name = "patched"
 
 
+def too_large_in_fp32(model):
+    def check(module, inputs, output):
+        if output.dtype == torch.float32:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    model[0].register_forward_hook(check)
+
+
 def main():
     print("starting with", os.environ.get("RANK"), os.environ.get("WANDB_MODE"))
     torch.manual_seed(int.from_bytes(os.urandom(4)) if case == "unrepeatable" else 0)
