@@ -68,6 +68,7 @@ def _cpu_flags() -> set[str]:
     return set(info.get("flags", info.get("Features", "")).split())
 
 
+@cache
 def _cpu_info() -> dict[str, str]:
     lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     return {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
