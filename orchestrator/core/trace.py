@@ -54,12 +54,22 @@ class Footprint(NamedTuple):
     first_backward_peak: float
 
 
+class Requests(NamedTuple):
+    """The bytes of each tensor, in the order in which they are made and, if negative, freed."""
+
+    forward: list[float]
+    backward: list[float]
+    # The places in `backward` of the weights' gradients, which it does not free.
+    gradients: list[int]
+
+
 class Passes(TypedDict):
     forward: Work
     backward: Work
-    # Both by what the block keeps.
+    # These three by what the block keeps.
     recomputed: dict[str, Work]
     memory: dict[str, Footprint]
+    requests: dict[str, Requests]
 
 
 class Unit(TypedDict):
@@ -148,6 +158,7 @@ def restored(sent: Any) -> Trace:
             backward=work(each["backward"]),
             recomputed={keeps: work(again) for keeps, again in each["recomputed"].items()},
             memory={keeps: Footprint(*sizes) for keeps, sizes in each["memory"].items()},
+            requests={keeps: Requests(*lists) for keeps, lists in each["requests"].items()},
         )
 
     return sent | {

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.core.options import AUTO, BF16, DDP, EAGER
 from orchestrator.core.spec import LoaderOptions, Measure, ParallelOptions, Placement, Spec
 from orchestrator.core.task import Failure, Task, Tracing
-from orchestrator.core.trace import MEMORY, Kernel, Trace, restored
+from orchestrator.core.trace import MEMORY, Kernel, Passes, Requests, Trace, restored
 from orchestrator.driver.plan.strategy import gathers_low
 from orchestrator.driver.scheduler import Request, Script
 
@@ -156,6 +156,8 @@ def scaled(sizes: tuple[int, int], traces: list[Any], size: int) -> Trace:
             if "kernels" in large and len(small["kernels"]) != len(large["kernels"]):
                 count = round(between(len(_light(small)), len(_light(large))))
                 small, large = _evened(small, count), _evened(large, count)
+            if "requests" in large and _lengths(small) != _lengths(large):
+                small = small | {"requests": _shrunk(large["requests"], sizes[0] / sizes[1])}
             return {key: between(small[key], large[key]) for key in large}
         raise ValueError
 
@@ -175,3 +177,19 @@ def _evened(work: Any, count: int) -> Any:
     """With that many memory-bound kernels. Code that works in chunks has more in a larger batch."""
     one = Kernel(MEMORY, "", 0, sum(kernel.bytes for kernel in _light(work)) / max(1, count))
     return work | {"kernels": [k for k in work["kernels"] if k.kind != MEMORY] + [one] * count}
+
+
+def _lengths(passes: Passes) -> list[int]:
+    return [len(each) for requests in passes["requests"].values() for each in requests]
+
+
+def _shrunk(every: dict[str, Requests], factor: float) -> dict[str, Requests]:
+    """For code that works in chunks, all but the gradients is taken to go with the batch."""
+    return {
+        keeps: Requests(
+            [factor * size for size in forward],
+            [size if n in gradients else factor * size for n, size in enumerate(backward)],
+            gradients,
+        )
+        for keeps, (forward, backward, gradients) in every.items()
+    }

@@ -8,10 +8,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from orchestrator.core.trace import MEMORY, Kernel
+from orchestrator.runtime.tasks.plan.lives import Lives
 from orchestrator.runtime.tasks.plan.tracer import Buffer, Op
-
-# The operator that makes each buffer, and the first that runs without it.
-Lives = dict[Buffer, tuple[int, int]]
 
 
 def fuse(ops: list[Op]) -> tuple[list[Op], Lives]:

@@ -15,13 +15,14 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.reports import PlanReport
 from orchestrator.core.script import TrainingScript
 from orchestrator.core.spec import Spec
-from orchestrator.core.trace import PLAIN, Call, Footprint, Passes, Trace, Unit, Update
+from orchestrator.core.trace import PLAIN, Call, Footprint, Passes, Requests, Trace, Unit, Update
 from orchestrator.runtime.backend.device import Stepping
 from orchestrator.runtime.backend.torch_private import operands, running_backward_node
 from orchestrator.runtime.instruments.step_flops import uncounted_note
 from orchestrator.runtime.script.settings import PLAIN_STEPS, Settings
-from orchestrator.runtime.tasks.plan.fusion import Lives, fuse
-from orchestrator.runtime.tasks.plan.summary import Levels, lives_of, work_of
+from orchestrator.runtime.tasks.plan.fusion import fuse
+from orchestrator.runtime.tasks.plan.lives import Levels, Lives, events_of, lives_of
+from orchestrator.runtime.tasks.plan.summary import work_of
 from orchestrator.runtime.tasks.plan.traced_step import group_as_on_a_gpu, weight_of
 from orchestrator.runtime.tasks.plan.tracer import Op, Tracer
 from orchestrator.runtime.tasks.script import census
@@ -161,9 +162,11 @@ class ScriptTrace:
 def _passes(ops: list[Op], lives: Lives) -> Passes:
     own = [op for op in ops if op.call == _PASSES and not op.message]
     peak = Levels(lives, len(ops)).peak(range(len(ops)))
+    sizes = [event.size for events in events_of(lives, len(ops)) for event in events]
     return Passes(
         forward=work_of(op for op in own if not op.is_backward),
         backward=work_of(op for op in own if op.is_backward),
         recomputed={PLAIN: work_of([])},
         memory={PLAIN: Footprint(0, peak, 0, 0, 0)},
+        requests={PLAIN: Requests(sizes, [], [])},
     )

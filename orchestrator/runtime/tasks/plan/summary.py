@@ -2,10 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import accumulate
+from typing import NamedTuple
 
-from orchestrator.core.trace import FULLY, PLAIN, SELECTIVELY, Footprint, Passes, Unit, Work
-from orchestrator.runtime.tasks.plan.fusion import Lives, fuse
+from orchestrator.core.trace import (
+    FULLY,
+    PLAIN,
+    SELECTIVELY,
+    Footprint,
+    Passes,
+    Requests,
+    Unit,
+    Work,
+)
+from orchestrator.runtime.tasks.plan.fusion import fuse
+from orchestrator.runtime.tasks.plan.lives import Event, Levels, Lives, events_of, lives_of
 from orchestrator.runtime.tasks.plan.tracer import Buffer, Op
 
 
@@ -28,21 +38,6 @@ def units_of(ops: list[Op], calls: int, first_block: int) -> list[Unit]:
     ]
 
 
-def lives_of(ops: list[Op]) -> Lives:
-    lives = {
-        buffer: (buffer.born, len(ops) if buffer.died is None else buffer.died)
-        for op in ops
-        for buffer in op.writes
-        if buffer.born is not None
-    }
-    # Autograd sums in place, except while a mode such as the tracer's is on.
-    for index, op in enumerate(ops):
-        for first in list(op.reads)[: op.sums_gradients]:
-            if first in lives and first.died == index + 1 and first.size in op.writes.values():
-                lives[first] = lives[first][0], index
-    return lives
-
-
 def work_of(ops: Iterable[Op]) -> Work:
     work = Work(kernels=[], messages=[], views=0)
     for op in ops:
@@ -55,26 +50,13 @@ def work_of(ops: Iterable[Op]) -> Work:
     return work
 
 
-class Levels:
-    """The bytes that are alive."""
+class _Checkpointed(NamedTuple):
+    """A block's buffers."""
 
-    def __init__(self, lives: Lives, length: int) -> None:
-        changes, self._made = [0] * (length + 1), [0] * (length + 1)
-        for buffer, (born, died) in lives.items():
-            changes[born] += buffer.size
-            changes[max(died, born + 1)] -= buffer.size
-            self._made[born] += buffer.size
-        self._during = list(accumulate(changes))
-
-    def change(self, span: range) -> int:
-        return self._before(span.stop) - self._before(span.start)
-
-    def peak(self, span: range) -> int:
-        start = self._before(span.start)
-        return max(self._during[span.start : span.stop], default=start) - start
-
-    def _before(self, index: int) -> int:
-        return self._during[index] - self._made[index]
+    made_again: set[Buffer]
+    # Those that it keeps no longer for backward, and those that it keeps only now.
+    dropped: list[Buffer]
+    extra: list[Buffer]
 
 
 class Timeline:
@@ -97,6 +79,7 @@ class Timeline:
         for buffer, (born, _) in lives.items():
             if not ops[born].is_backward:
                 self._made[ops[born].call].append(buffer)
+        self._at = events_of(lives, len(ops))
         self._turn = next((n for n, op in enumerate(ops) if op.is_backward), len(ops))
         self._carried = [
             (ops[born].call, self._last_reader[buffer], buffer)
@@ -129,6 +112,7 @@ class Timeline:
             backward=work_of(self._ops[index] for index in self._spans[call, True]),
             recomputed={keeps: work_of(self.recomputed(call, keeps)) for keeps in ways},
             memory={keeps: self._footprint(call, keeps) for keeps in ways},
+            requests={keeps: self._requests(call, keeps) for keeps in ways},
         )
 
     def _footprint(self, call: int, keeps: str) -> Footprint:
@@ -138,13 +122,8 @@ class Timeline:
         peaks = [levels.peak(backward) for levels in (self._later, self._first)]
         if keeps == PLAIN or not backward:
             return Footprint(kept, forward_peak, released, *peaks)
-        costly = {b for op in self.forward(call) if op.is_costly for b in op.writes}
-        own = [b for b in self._made[call] if self._last_reader.get(b, call) == call]
-        held = {buffer for buffer in own if buffer in costly and keeps == SELECTIVELY}
-        saved = {buffer for buffer in own if self._lives[buffer][1] > self._turn}
-        inputs = {b for _, read, b in self._carried if read == call}
-        extra = sum(b.size for b in held | inputs if self._lives[b][1] <= self._turn)
-        dropped = sum(buffer.size for buffer in saved - held)
+        change = self._checkpointed(call, keeps)
+        extra, dropped = (sum(b.size for b in each) for each in (change.extra, change.dropped))
         # The second run has the first one's temporaries.
         second_run = dropped + max(0, forward_peak - kept)
         return Footprint(
@@ -153,3 +132,34 @@ class Timeline:
             released - dropped + extra,
             *(max(second_run, dropped + peak) for peak in peaks),
         )
+
+    def _checkpointed(self, call: int, keeps: str) -> _Checkpointed:
+        costly = {b for op in self.forward(call) if op.is_costly for b in op.writes}
+        own = [b for b in self._made[call] if self._last_reader.get(b, call) == call]
+        held = [buffer for buffer in own if buffer in costly and keeps == SELECTIVELY]
+        inputs = [b for _, read, b in self._carried if read == call]
+        again = set(own) - set(held)
+        return _Checkpointed(
+            again,
+            dropped=[b for b in own if b in again and self._lives[b][1] > self._turn],
+            extra=[b for b in held + inputs if self._lives[b][1] <= self._turn],
+        )
+
+    def _requests(self, call: int, keeps: str) -> Requests:
+        forward, backward = (self._events(self._spans[call, way]) for way in (False, True))
+        if keeps != PLAIN and backward:
+            again, dropped, extra = self._checkpointed(call, keeps)
+            second_run = [event for event in forward if event.buffer in again]
+            backward = second_run + backward + [Event(0, True, buffer) for buffer in extra]
+            used = {b: n for n in self._spans[call, False] for b in self._ops[n].reads}
+            forward = [event for event in forward if not (event.frees and event.buffer in extra)]
+            forward += [Event(used.get(b, self._lives[b][0]), True, b) for b in dropped]
+            forward.sort(key=lambda event: event[:2])
+        return Requests(
+            [event.size for event in forward],
+            [event.size for event in backward],
+            [place for place, event in enumerate(backward) if event.buffer.is_gradient],
+        )
+
+    def _events(self, span: range) -> list[Event]:
+        return [event for index in span for event in self._at[index]]

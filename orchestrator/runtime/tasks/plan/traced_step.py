@@ -12,7 +12,8 @@ from orchestrator.core.spec import Spec
 from orchestrator.core.trace import Call, Trace, Unit, Update, Weight
 from orchestrator.runtime.backend.torch_private import local, operands, running_backward_node
 from orchestrator.runtime.instruments.step_flops import uncounted_note
-from orchestrator.runtime.tasks.plan.summary import Levels, lives_of, units_of, work_of
+from orchestrator.runtime.tasks.plan.lives import Levels, lives_of
+from orchestrator.runtime.tasks.plan.summary import units_of, work_of
 from orchestrator.runtime.tasks.plan.tracer import Tracer
 
 
