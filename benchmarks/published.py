@@ -20,7 +20,7 @@ from orchestrator.driver.plan.fitting import fit
 
 # Round figures, so that no fit starts from what the others have found, and the factor by which
 # each may be off.
-OF_TIME = {
+CONSTANTS = {
     "launch_s": (20e-6, 2),
     "kernel_s": (3e-6, 2),
     "throttling_s": (0.1, 3),
@@ -32,8 +32,7 @@ OF_TIME = {
     "network_efficiency": (0.75, 1.5),
     "collective_s": (20e-6, 2),
 }
-OF_MEMORY = {"reserve": (0.1, 2)}
-START = {name: value for name, (value, _) in (OF_TIME | OF_MEMORY).items()}
+START = {name: value for name, (value, _) in CONSTANTS.items()}
 # The rows taken from each origin. They err alike, so together they count as a few measurements.
 SAMPLE, INDEPENDENT = 30, 5
 TOP, NEAR_THE_BEST = 3, 1.05
@@ -47,30 +46,16 @@ def grouped(items, key):
 
 
 def fitted(runs):
-    constants = Constants(**START)
-    for names, ratio, usable in (
-        (OF_TIME, time_ratio, [run for run in runs if run.seconds]),
-        (OF_MEMORY, memory_ratio, [run for run in runs if run.bytes]),
-    ):
-        chosen, weights = [], []
-        for own in grouped(usable, lambda run: run.origin).values():
-            some = random.Random(0).sample(own, min(SAMPLE, len(own)))
-            chosen, weights = chosen + some, weights + [INDEPENDENT / len(some)] * len(some)
+    chosen, weights = [], []
+    for own in grouped((run for run in runs if run.seconds), lambda run: run.origin).values():
+        some = random.Random(0).sample(own, min(SAMPLE, len(own)))
+        chosen, weights = chosen + some, weights + [INDEPENDENT / len(some)] * len(some)
 
-        def ratios(trying, ratio=ratio, chosen=chosen):
-            return [ratio(run, trying) for run in chosen]
+    def ratios(trying):
+        return [run.predicted_seconds(trying) / run.seconds for run in chosen]
 
-        doubts = [doubt for _, doubt in names.values()]
-        constants = fit(constants, list(names), ratios, doubt=doubts, weights=weights).constants
-    return constants
-
-
-def time_ratio(run, constants):
-    return run.predicted_seconds(constants) / run.seconds
-
-
-def memory_ratio(run, constants):
-    return run.predicted_bytes(constants) / run.bytes
+    doubts = [doubt for _, doubt in CONSTANTS.values()]
+    return fit(Constants(**START), list(START), ratios, doubt=doubts, weights=weights).constants
 
 
 def by_thumb(run):
@@ -101,7 +86,7 @@ def judge(own, others, constants):
         "time": [predicted[id(run)] / run.seconds - 1 for run in timed],
         "constant MFU": [run.ideal_s / mfu / run.seconds - 1 for run in timed],
         "its own predictor": [float(peer) / seconds - 1 for peer, seconds in peers if peer],
-        "memory": [memory_ratio(run, constants) - 1 for run in weighed],
+        "memory": [run.predicted_bytes / run.bytes - 1 for run in weighed],
         "top three": hits(timed, lambda run: predicted[id(run)]),
         "rule of thumb": hits(timed, by_thumb),
     }

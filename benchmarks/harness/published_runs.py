@@ -36,7 +36,7 @@ def card(tflops, gb_per_s, multiprocessors):
 
 
 # It has 500 W of the usual 700, and a chip's clock goes about with the cube root of its power.
-CAPPED_H100 = known("h100", memory_gb_per_s=2400)
+CAPPED_H100 = known("h100", memory=known("h100-nvl").memory, memory_gb_per_s=2400)
 CAPPED_H100 = replace(
     CAPPED_H100, tflops={name: t * (500 / 700) ** (1 / 3) for name, t in CAPPED_H100.tflops.items()}
 )
@@ -88,10 +88,11 @@ class Run:
     def predicted_seconds(self, constants):
         return sum(self.step.time(replace(self.hardware, constants=constants)))
 
-    def predicted_bytes(self, constants):
+    @property
+    def predicted_bytes(self):
         if self.row["memory_kind"] == "peak_allocated":
             return self.step.memory["peak_memory_bytes"]
-        return self.step.reserved_bytes(replace(self.hardware, constants=constants))
+        return self.step.reserved_bytes(self.hardware)
 
 
 def is_timed(row):
@@ -201,6 +202,7 @@ def run_of(row, spec, trace):
         strategy = replace(strategy, compiles_the_rest=strategy.compiles_blocks)
     if runtime == TITAN:
         trace = keeping_every_second_product(trace, row)
+        strategy = replace(strategy, expands_segments=True)  # as its launch script asks
     if runtime == NANOTRON and row["dp"] != "1":
         # A copy of the weights' size: DDP's buckets, or the one tensor that its ZeRO-1 gathers
         # into. No freed activation is large enough for that, so the allocator keeps it besides.

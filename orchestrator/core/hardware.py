@@ -33,8 +33,6 @@ class Constants:
     network_hop_s: float = setting(10e-6, kind=float, above=0)
     # The share of overlapped communication that still delays the kernels beside it.
     contention: float = setting(0.2, kind=float, at_least=0)
-    # What the allocator holds beyond its tensors, as a share of the activations.
-    reserve: float = setting(0.1, kind=float, at_least=0)
     # The median error of a predicted step, in the median source that a fit has left out.
     error: float = setting(0.12, kind=float, above=0)
 
@@ -131,7 +129,6 @@ def of_cpu(memory: float, cores: int, *, lacks_bf16: bool = False) -> Hardware:
             link_hop_s=50e-6,
             network_hop_s=100e-6,
             contention=1.0,
-            reserve=0.0,
             error=1.0,
         ),
     )

@@ -1,5 +1,6 @@
 """A plan's row: what a step needs, whether it fits, and how long it is predicted to take."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -72,7 +73,7 @@ def estimate(point: Point, traces: Traces, target: Target) -> Trial:
     metrics = _counts(spec, step, whole) | step.memory | {"collectives": step.collectives}
     if spec.on_gpus and target.gpu:
         metrics["predicted_reserved_bytes"] = step.reserved_bytes(target.gpu)
-    metrics["fits"], shortage = _fits(spec, step, target, notes)
+    metrics["fits"], shortage = _fits(spec, metrics, target, notes)
     if times := _times(spec, step, metrics, target, notes):
         as_run = replace(spec, precision=whole["own_precision"] or spec.precision)
         metrics |= times | _answers(as_run, metrics, times["predicted_step_time_s"], target, notes)
@@ -80,10 +81,11 @@ def estimate(point: Point, traces: Traces, target: Target) -> Trial:
     return replace(trial, status=status, error=shortage, metrics=metrics, notes=notes)
 
 
-def memory_share(spec: Spec, step: PlannedStep, hardware: Hardware) -> float:
+def memory_share(spec: Spec, step: PlannedStep, hardware: Hardware, *, reserve: bool) -> float:
     """Of what a rank may hold, how much it needs."""
-    limited = step.memory["peak_memory_bytes"] / spec.max_memory if spec.max_memory else 0.0
-    return max(limited, step.reserved_bytes(hardware) / hardware.memory)
+    tensors = step.memory["peak_memory_bytes"]
+    needs = step.reserved_bytes(hardware) if reserve else tensors
+    return max(tensors / (spec.max_memory or math.inf), needs / hardware.memory)
 
 
 def _counts(spec: Spec, step: PlannedStep, whole: Trace) -> dict[str, Any]:
@@ -101,10 +103,10 @@ def _counts(spec: Spec, step: PlannedStep, whole: Trace) -> dict[str, Any]:
 
 
 def _fits(
-    spec: Spec, step: PlannedStep, target: Target, notes: list[str]
+    spec: Spec, metrics: dict[str, Any], target: Target, notes: list[str]
 ) -> tuple[bool | None, str | None]:
     """Whether it does, and the row's error."""
-    needs = step.memory["peak_memory_bytes"]
+    needs = metrics["peak_memory_bytes"]
     if spec.max_memory and needs > spec.max_memory:
         limit = units.size(spec.max_memory)
         return False, f"a rank needs about {units.size(needs)}, over max_memory={limit}"
@@ -118,7 +120,7 @@ def _fits(
     if (gpu := target.gpu) is None:
         notes.append("not checked against a GPU's memory; plan.gpu=... names one")
         return None, None
-    if (reserved := step.reserved_bytes(gpu)) <= gpu.memory:
+    if (reserved := metrics["predicted_reserved_bytes"]) <= gpu.memory:
         if reserved > SAFE_SHARE * gpu.memory:
             notes.append("it fits by less than the error to expect of its memory")
         return True, None

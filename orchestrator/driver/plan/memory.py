@@ -1,6 +1,6 @@
 """The most that a stage's rank holds in a step, and what it is made of."""
 
-from orchestrator.core.trace import PLAIN, Trace
+from orchestrator.core.trace import PLAIN, Trace, Weight
 from orchestrator.driver.plan.stages import (
     Stage,
     gradient_bytes,
@@ -12,14 +12,10 @@ from orchestrator.driver.plan.strategy import Strategy
 
 def memory_of(trace: Trace, strategy: Strategy, stage: Stage, index: int) -> dict[str, int]:
     """By the names of the metrics."""
-    weights = sum(local_elements(w, strategy) * stored_size(w, strategy) for w in stage.held)
+    weights = sum(weight_bytes(weight, strategy) for weight in stage.held)
     gradients = sum(gradient_bytes(weight, strategy) for weight in stage.trained)
-    state = sum(w.state * local_elements(w, strategy) / max(1, w.elements) for w in stage.updated)
-    masters = sum(
-        w.elements * w.built_size
-        for w in stage.updated
-        if strategy.has_masters and w.size < w.built_size
-    )
+    state = sum(state_bytes(weight, strategy) for weight in stage.updated)
+    masters = sum(master_bytes(weight, strategy) for weight in stage.updated)
     parts = {
         "parameter_bytes": weights + trace["buffer_bytes"],
         "gradient_bytes": gradients,
@@ -28,7 +24,7 @@ def memory_of(trace: Trace, strategy: Strategy, stage: Stage, index: int) -> dic
     steady = sum(parts.values()) - gradients + strategy.micro_batches * trace["batch_bytes"]
     # Gradients of 16-bit weights are widened for their masters.
     widened = 0 if strategy.gradient_size else masters
-    updating = gradients + widened + _temporaries(trace, strategy, stage)
+    updating = gradients + widened + sum(temporary_bytes(trace, strategy, stage))
     peak = steady + max(_in_passes(strategy, stage, index, gradients), updating)
     parts |= {"activation_bytes": max(0, peak - sum(parts.values())), "peak_memory_bytes": peak}
     return {name: round(size) for name, size in parts.items()}
@@ -36,9 +32,7 @@ def memory_of(trace: Trace, strategy: Strategy, stage: Stage, index: int) -> dic
 
 def _in_passes(strategy: Strategy, stage: Stage, index: int, gradients: float) -> float:
     """Activations, gradients and gathered weights."""
-    is_bucketed = bool(stage.averaging) and strategy.ranks("pipeline") == 1
-    are_there = strategy.micro_batches > 1 or is_bucketed or strategy.captures_update
-    are_there |= bool(strategy.gradient_size)
+    are_there = strategy.micro_batches > 1 or has_lasting_gradients(strategy, stage)
     kept = sum(stage.arriving) + sum(piece.memory.kept for piece in stage.pieces)
     level = are_there * gradients + (strategy.in_flight(index) - 1) * kept
     level += sum(stage.arriving) + stage.gathered
@@ -68,11 +62,30 @@ def _in_passes(strategy: Strategy, stage: Stage, index: int, gradients: float) -
     return max(peak, level + stage.scattered)
 
 
-def _temporaries(trace: Trace, strategy: Strategy, stage: Stage) -> float:
+def has_lasting_gradients(strategy: Strategy, stage: Stage) -> bool:
+    """Whether they stay where they are from step to step."""
+    is_bucketed = bool(stage.averaging) and strategy.ranks("pipeline") == 1
+    return is_bucketed or strategy.captures_update or bool(strategy.gradient_size)
+
+
+def weight_bytes(weight: Weight, strategy: Strategy) -> int:
+    return local_elements(weight, strategy) * stored_size(weight, strategy)
+
+
+def master_bytes(weight: Weight, strategy: Strategy) -> int:
+    has_one = strategy.has_masters and weight.size < weight.built_size
+    return has_one * weight.elements * weight.built_size
+
+
+def state_bytes(weight: Weight, strategy: Strategy) -> float:
+    return weight.state * local_elements(weight, strategy) / max(1, weight.elements)
+
+
+def temporary_bytes(trace: Trace, strategy: Strategy, stage: Stage) -> list[float]:
+    """The update's: for each weight if it takes them together, and else for the largest."""
     if not (update := trace["update"]) or strategy.captures_update or not stage.updated:
-        return 0
-    size = sum if update["is_grouped"] else max
-    whole = size(weight.elements for weight in trace["weights"] if weight.is_trained)
-    return (
-        update["temporary_bytes"] * size(local_elements(w, strategy) for w in stage.updated) / whole
-    )
+        return []
+    own = [local_elements(weight, strategy) for weight in stage.updated]
+    every = [weight.elements for weight in trace["weights"] if weight.is_trained]
+    own, whole = (own, sum(every)) if update["is_grouped"] else ([max(own)], max(every))
+    return [update["temporary_bytes"] * elements / whole for elements in own]

@@ -1,8 +1,10 @@
 """`plan --search`: predicts every layout of a point, and keeps the fastest that fit."""
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
+from functools import partial
+from heapq import nsmallest
 
 from orchestrator.core.errors import ConfigError, InvalidTrial
 from orchestrator.core.hardware import Hardware
@@ -20,18 +22,31 @@ from orchestrator.driver.plan.traces import Unplanned
 _CHECKPOINTING = (False, SELECTIVE, 0.5, True)
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     settings: Settings
     spec: Spec
     samples_per_s: float
     # Over 1 if it will not fit.
     memory_share: float
+    # The allocator's reserve is slow to work out, and can only set a layout back. So it is left
+    # out, until this judges the layout again.
+    with_reserve: Callable[[], "Candidate"] | None = None
 
     @property
     def rank(self) -> tuple[bool, float]:
         """Less is better. One that fits by less than the error of its memory may well not."""
         return self.memory_share > SAFE_SHARE, -self.samples_per_s
+
+
+def confirmed(choose: Callable[[], list[Candidate]]) -> list[Candidate]:
+    """What it chooses, once each of those has been judged with the allocator's reserve."""
+    while True:
+        chosen = choose()
+        if not (waiting := [(each, each.with_reserve) for each in chosen if each.with_reserve]):
+            return chosen
+        for each, judge in waiting:
+            vars(each).update(vars(judge()))
 
 
 @dataclass
@@ -65,12 +80,16 @@ class LayoutSearch:
         # Splitting the sequence costs a trace each, and helps only where nothing else fits.
         for context in contexts:
             self._search(context if context.get("parallel.context") != 1 else {})
-            if (
-                any(each.memory_share <= 1 for each in self.found.candidates)
-                or not self._activations_are_the_cause()
-            ):
+            if self._any_fits() or not self._activations_are_the_cause():
                 break
         return self.found
+
+    def _any_fits(self) -> bool:
+        def smallest() -> list[Candidate]:
+            fitting = (each for each in self.found.candidates if each.memory_share <= 1)
+            return nsmallest(1, fitting, lambda each: each.memory_share)
+
+        return bool(confirmed(smallest))
 
     def _search(self, context: Settings) -> None:
         kinds = [context | {"precision": name} for name in self._precisions()]
@@ -139,29 +158,32 @@ class LayoutSearch:
             has_blocks = self._planner.traces.of(with_settings(base, settings))["blocks"]
             is_open = "checkpointing" not in named and base.mode == "train" and has_blocks
             for capture in [{}] if "capture" in named else captures:
-                best = self._fitting(settings | capture, levels if is_open else [{}])
+                fitting = partial(self._fitting, settings | capture, levels if is_open else [{}])
+                best = fitting(reserve=False)
+                best.with_reserve = partial(fitting, reserve=True)
                 self.found.candidates.append(best)
         except (Unplanned, InvalidTrial) as error:
             self.found.causes[str(error)] = None
             return False
         return True
 
-    def _fitting(self, settings: Settings, levels: list[Settings]) -> Candidate:
-        tightest = self._candidate(settings | levels[-1])
+    def _fitting(self, settings: Settings, levels: list[Settings], *, reserve: bool) -> Candidate:
+        tightest = self._candidate(settings | levels[-1], reserve=reserve)
         if tightest.memory_share > 1:
             return tightest
         found = []
         for level in levels[:-1]:
-            if (candidate := self._candidate(settings | level)).memory_share <= SAFE_SHARE:
+            candidate = self._candidate(settings | level, reserve=reserve)
+            if candidate.memory_share <= SAFE_SHARE:
                 found.append(candidate)
                 if not level["checkpointing"]:
                     break
         return min([*found, tightest], key=lambda each: each.rank)
 
-    def _candidate(self, settings: Settings) -> Candidate:
+    def _candidate(self, settings: Settings, *, reserve: bool) -> Candidate:
         spec = with_settings(self._base, settings)
         step = step_of(spec, self._planner.traces)
-        share = memory_share(spec, step, self._hardware)
+        share = memory_share(spec, step, self._hardware, reserve=reserve)
         seconds = sum(step.time(self._hardware)) if share <= 1 else math.inf
         return Candidate(settings, spec, spec.samples_per_step / seconds, share)
 

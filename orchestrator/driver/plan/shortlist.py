@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from heapq import nsmallest
 
 from orchestrator.core import units
 from orchestrator.core.errors import ConfigError
@@ -9,7 +11,7 @@ from orchestrator.core.space import Settings, Space
 from orchestrator.core.spec import Point
 from orchestrator.core.trial import Trial
 from orchestrator.driver.plan.planner import Planner
-from orchestrator.driver.plan.search import Candidate, LayoutSearch
+from orchestrator.driver.plan.search import Candidate, LayoutSearch, confirmed
 
 _SHOWN, _NEAREST_SHOWN = 10, 3
 
@@ -26,7 +28,8 @@ class Shortlist:
 
 def shortlist(planner: Planner, spaces: Sequence[Space]) -> Shortlist:
     planner.target = replace(planner.target, knows_the_cpu=True)
-    found: list[tuple[Candidate, Space]] = []
+    # With the space and the swept settings that each is from.
+    found: dict[Candidate, tuple[Space, Settings]] = {}
     causes: list[str] = []
     for space in spaces:
         for swept in space:
@@ -36,18 +39,18 @@ def shortlist(planner: Planner, spaces: Sequence[Space]) -> Shortlist:
             if not hardware.flops(base.precision):
                 raise ConfigError(f"{hardware.name} has no rate for precision={base.precision}")
             result = LayoutSearch(planner, base, space.given, hardware).run()
-            found += [(replace(c, settings=swept | c.settings), space) for c in result.candidates]
+            found |= dict.fromkeys(result.candidates, (space, swept))
             samples = base.global_batch or base.samples_per_step
             causes += [*result.causes, f"global_batch={samples} does not divide over the replicas"]
     if not found:
         raise ConfigError(f"--search finds no layout that can run: {causes[0].splitlines()[0]}")
-    fits = sorted((f for f in found if f[0].memory_share <= 1), key=lambda f: f[0].rank)
-    shown = _varied(fits) or sorted(found, key=lambda f: f[0].memory_share)[:_NEAREST_SHOWN]
-    points = [(each.settings, space.point(each.settings)) for each, space in shown]
+    shown, points = confirmed(partial(_to_show, list(found))), []
+    for each in shown:
+        space, swept = found[each]
+        points.append((settings := swept | each.settings, space.point(settings)))
     trials = planner.rows([point for _, point in points])
-    if fits:
+    if (over := shown[0].memory_share - 1) <= 0:
         return Shortlist(trials, points, len(found), None)
-    over = shown[0][0].memory_share - 1
     needs = trials[0].metrics.get(
         "predicted_reserved_bytes", trials[0].metrics["peak_memory_bytes"]
     )
@@ -58,10 +61,15 @@ def shortlist(planner: Planner, spaces: Sequence[Space]) -> Shortlist:
     return Shortlist(trials, [], len(found), nearest)
 
 
-def _varied(ranked: list[tuple[Candidate, Space]]) -> list[tuple[Candidate, Space]]:
+def _to_show(found: list[Candidate]) -> list[Candidate]:
+    fits = sorted((each for each in found if each.memory_share <= 1), key=lambda each: each.rank)
+    return _varied(fits) or nsmallest(_NEAREST_SHOWN, found, lambda each: each.memory_share)
+
+
+def _varied(ranked: list[Candidate]) -> list[Candidate]:
     """The fastest, and the fastest of each precision, capture mode and number of ranks."""
     firsts = {
         (each.spec.precision, each.spec.capture_mode, each.spec.world_size): place
-        for place, (each, _) in reversed(list(enumerate(ranked)))
+        for place, each in reversed(list(enumerate(ranked)))
     }
     return [ranked[place] for place in sorted({*range(min(_SHOWN, len(ranked))), *firsts.values()})]

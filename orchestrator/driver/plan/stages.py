@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.partitioning import balanced, flat_length, largest_first
-from orchestrator.core.trace import PLAIN, Call, Footprint, Trace, Unit, Weight, Work
+from orchestrator.core.trace import PLAIN, Call, Footprint, Requests, Trace, Unit, Weight, Work
 from orchestrator.driver.plan.strategy import Strategy
 
 _FLOAT = 4
@@ -28,17 +28,22 @@ class Piece(NamedTuple):
     """A call, as the strategy runs it."""
 
     unit: Unit
-    is_block: bool
+    block: int | None
     keeps: str
     forward: Work
     backward: Work
     recomputed: Work
     memory: Footprint
+    requests: Requests
     # Of the gradients that are complete once backward has passed it.
     gradient_bytes: float
     # Under FSDP, of its block: the whole weights, and their gradients as they travel.
     gathered: float
     scattered: float
+
+    @property
+    def is_block(self) -> bool:
+        return self.block is not None
 
 
 @dataclass
@@ -177,12 +182,13 @@ class _Builder:
             pieces.append(
                 Piece(
                     unit,
-                    is_block,
+                    call.block,
                     keeps,
                     passes["forward"],
                     passes["backward"],
                     passes["recomputed"][keeps],
                     passes["memory"][keeps],
+                    passes["requests"][keeps],
                     sum(gradient_bytes(weight, strategy) for weight in first),
                     self._gathered[call.block] * is_block,
                     self._scattered[call.block] * is_block,

@@ -8,6 +8,7 @@ from orchestrator.core.hardware import Hardware
 from orchestrator.core.trace import Trace
 from orchestrator.driver.plan.costs import Costs
 from orchestrator.driver.plan.memory import memory_of
+from orchestrator.driver.plan.reserve import reserve_of
 from orchestrator.driver.plan.stages import stages_of
 from orchestrator.driver.plan.strategy import Strategy
 from orchestrator.driver.plan.timing import Breakdown, step_time
@@ -31,18 +32,28 @@ class PlannedStep:
         self.stages = stages_of(trace, strategy)
 
     @cached_property
+    def _memories(self) -> list[dict[str, int]]:
+        return [memory_of(self.trace, self.strategy, s, n) for n, s in enumerate(self.stages)]
+
+    @property
     def memory(self) -> dict[str, int]:
         """Of the rank that needs most."""
-        each = (memory_of(self.trace, self.strategy, s, n) for n, s in enumerate(self.stages))
-        return max(each, key=lambda parts: parts["peak_memory_bytes"])
+        return max(self._memories, key=lambda parts: parts["peak_memory_bytes"])
 
     @property
     def collectives(self) -> Collectives:
         return busiest([collectives_of(self.strategy, stage) for stage in self.stages])
 
     def reserved_bytes(self, hardware: Hardware) -> int:
-        spare = hardware.constants.reserve * self.memory["activation_bytes"]
-        return round(self.memory["peak_memory_bytes"] + spare)
+        """The stages between the ends are alike, so the one that needs most stands for them."""
+        peaks = [parts["peak_memory_bytes"] for parts in self._memories]
+        if not hardware.is_gpu:
+            return max(peaks)
+        return max(
+            peaks[n]
+            + reserve_of(self.trace, self.strategy, self.stages[n], n, hardware.memory - peaks[n])
+            for n in {0, peaks.index(max(peaks)), len(peaks) - 1}
+        )
 
     def time(self, hardware: Hardware) -> Breakdown:
         return step_time(self.trace, self.strategy, self.stages, Costs(hardware, self.strategy))

@@ -9,6 +9,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.core.trace import FULLY, PLAIN, SELECTIVELY
 
 _LOW_SIZE = 2
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 class Group(NamedTuple):
@@ -45,6 +46,7 @@ class Strategy:
     compiles_the_rest: bool
     replays: bool
     captures_update: bool
+    expands_segments: bool
 
     @classmethod
     def of(cls, spec: Spec) -> "Strategy":
@@ -87,6 +89,10 @@ class Strategy:
             compiles_the_rest=mode.compiles and not blocks_alone,
             replays=mode.replays_whole_step,
             captures_update=mode.captures_update,
+            expands_segments=any(
+                "expandable_segments:True" in str(spec.env.get(name)).replace(" ", "")
+                for name in _ALLOCATOR_SETTINGS
+            ),
         )
 
     def ranks(self, axis: str) -> int:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestrator.core.options import BF16, CAPTURES, PRECISIONS, REPLICA_AXES, SHARDINGS
 from orchestrator.core.space import Settings, Space
 from orchestrator.core.spec import Spec
-from orchestrator.driver.plan.search import LayoutSearch
+from orchestrator.driver.plan.search import Candidate, LayoutSearch, confirmed
 from orchestrator.driver.search.tune.screen import Screen
 
 _BATCH_FACTORS = (1, 2, 4, 8)
@@ -41,13 +42,15 @@ def best_splits(
     }
     fixed |= {"parallel.sequence", "parallel.vocab"}
     found = LayoutSearch(screen.planner, largest, fixed, hardware).run().candidates
-    best: dict[tuple[int, ...], Settings] = {}
-    for each in sorted(
-        found, key=lambda each: (each.memory_share > 1, each.rank, each.memory_share)
-    ):
-        if each.spec.ranks_per_replica > 1:
-            split = _split_of(each.spec, base) | {"batch_size": each.spec.batch_size}
-            best.setdefault(tuple(each.spec.degree(axis) for axis in REPLICA_AXES), split)
+    splits = [each for each in found if each.spec.ranks_per_replica > 1]
+    best = confirmed(partial(_best_of_each_kind, splits))
+    return [_split_of(each.spec, base) | {"batch_size": each.spec.batch_size} for each in best]
+
+
+def _best_of_each_kind(splits: list[Candidate]) -> list[Candidate]:
+    best: dict[tuple[int, ...], Candidate] = {}
+    for each in sorted(splits, key=lambda c: (c.memory_share > 1, c.rank, c.memory_share)):
+        best.setdefault(tuple(each.spec.degree(axis) for axis in REPLICA_AXES), each)
     return list(best.values())[:_MOST_SPLITS]
 
 
