@@ -10,7 +10,7 @@ from orchestrator.config.hardware import read_hardware, write_hardware
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.gpus import GPUS
 from orchestrator.core.hardware import Constants, Hardware, of_gpu
-from orchestrator.core.trace import MEMORY, PRODUCT, Kernel
+from orchestrator.core.trace import MEMORY, PLAIN, PRODUCT, Kernel, Requests
 from orchestrator.driver.plan.costs import Kernels, collective_seconds
 from orchestrator.driver.plan.fitting import fit
 from orchestrator.driver.plan.strategy import Group
@@ -186,3 +186,17 @@ def test_traces_with_more_chunks_in_a_larger_batch_are_scaled():
     found = scaled((2, 16), [trace(2), trace(16)], 8)["update"]["work"]["kernels"]
     assert len(found) == 9
     assert (sum(k.flops for k in found), sum(k.bytes for k in found)) == pytest.approx((56, 809))
+
+
+def test_the_requests_of_chunked_code_go_with_the_batch_but_for_gradients():
+    def trace(batch):
+        requests = Requests([8.0, -8.0] * batch, [4.0 * batch, 100.0, -4.0 * batch], [1])
+        idle = {"kernels": [], "messages": [], "views": 0}
+        passes = {"forward": idle, "backward": idle, "recomputed": {}, "memory": {}}
+        unit = dict.fromkeys(("eager", "fused"), passes | {"requests": {PLAIN: requests}})
+        return {"units": [unit], "calls": [], "weights": [], "update": None}
+
+    (unit,) = scaled((2, 16), [trace(2), trace(16)], 8)["units"]
+    forward, backward, gradients = unit["eager"]["requests"][PLAIN]
+    assert sum(size for size in forward if size > 0) == pytest.approx(8 * 8) and not sum(forward)
+    assert (backward, gradients) == (pytest.approx([32, 100, -32]), [1])
