@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.core.options import CAPTURES
 from orchestrator.core.space import Place, Settings
 from orchestrator.driver.search.tune.prior import Forecast
 
@@ -19,6 +20,8 @@ _INTERACTIONS = (0.1, 0.3, 1.0)
 _NOISES = (0.05, 0.2)
 # As a share of a numeric setting's range.
 _SMOOTH_OVER = 0.6
+# How alike two capture modes are that both compile, or both do not.
+_SAME_KERNELS = 0.8
 # In logarithms: how far forecasts err by setting and all together, and one run's noise.
 _SPREADS, _LEVEL, _RUN_NOISES = (0.3, 0.6), 1.0, (0.05, 0.1)
 
@@ -27,7 +30,7 @@ class Surrogate:
     def __init__(
         self, dimensions: list[list[Settings]], places: Sequence[Place], values: Sequence[float]
     ) -> None:
-        self._positions = list(map(_positions, dimensions))
+        self._likenesses = list(map(_likeness, dimensions))
         self._places = np.array(places)
         self._centre, self._scale = float(np.mean(values)), float(np.std(values)) or 1.0
         self._values = (np.array(values) - self._centre) / self._scale
@@ -54,7 +57,7 @@ class Surrogate:
         return _improvement(*self.predict(places), self._centre + self._scale * self._values.max())
 
     def _kernel(self, places: Any, interaction: float) -> Any:
-        return _kernel(self._positions, places, self._places, interaction)
+        return _kernel(self._likenesses, places, self._places, interaction)
 
     def _covariance(self, interaction: float, noise: float) -> Any:
         # With little interaction the kernel is nearly constant, and the noise is scaled to match.
@@ -77,7 +80,7 @@ class Corrected:
         values: Mapping[Place, float],
         running: Sequence[Place],
     ) -> None:
-        self._positions, self._forecasts = list(map(_positions, dimensions)), forecasts
+        self._likenesses, self._forecasts = list(map(_likeness, dimensions)), forecasts
         self._places, self._best = list(values), max(values.values())
         self._errors = np.array([value - forecasts[place].value for place, value in values.items()])
         self._centre = self._errors.mean()
@@ -104,7 +107,7 @@ class Corrected:
 
     def _across(self, places: Sequence[Place], choice: Sequence[float] = ()) -> Any:
         spread, interaction, _ = choice or self._choice
-        alike = _kernel(self._positions, np.array(places), np.array(self._places), interaction)
+        alike = _kernel(self._likenesses, np.array(places), np.array(self._places), interaction)
         return spread**2 * alike + self._shifts(places) @ self._shifts(self._places).T + _LEVEL**2
 
     def _known(self, choice: Sequence[float]) -> Any:
@@ -121,21 +124,21 @@ def _improvement(mean: Any, deviation: Any, best: float) -> Any:
     return deviation * (gain * chance + np.exp(-(gain**2) / 2) / math.sqrt(2 * math.pi))
 
 
-def _kernel(positions: list[Any], places: Any, others: Any, interaction: float) -> Any:
+def _kernel(likenesses: list[Any], places: Any, others: Any, interaction: float) -> Any:
     kernel = np.ones((len(places), len(others)))
-    for axis, along in enumerate(positions):
-        mine, theirs = places[:, axis, None], others[None, :, axis]
-        alike = mine == theirs
-        if along is not None:
-            distance = (along[mine] - along[theirs]) / _SMOOTH_OVER
-            alike = 0.9 * np.exp(-(distance**2) / 2) + 0.1 * alike
+    for axis, likeness in enumerate(likenesses):
+        alike = likeness[places[:, axis, None], others[None, :, axis]]
         kernel *= (1 + interaction * alike) / (1 + interaction)
     return kernel
 
 
-def _positions(levels: list[Settings]) -> Any:
-    """For numbers, each level's place among them from 0 to 1. Other levels have no order."""
-    values = [next(iter(level.values())) for level in levels]
+def _likeness(levels: list[Settings]) -> Any:
+    """Of each level to each, from 0 to 1. Numbers are the more alike the fewer lie between them."""
+    values, same = [next(iter(level.values())) for level in levels], np.eye(len(levels))
+    if all(list(level) == ["capture"] and level["capture"] in list(CAPTURES) for level in levels):
+        compiles = np.array([CAPTURES[name].compiles for name in values])
+        return _SAME_KERNELS * (compiles[:, None] == compiles) + (1 - _SAME_KERNELS) * same
     if len(values) < 3 or not all(type(value) in (int, float) for value in values):
-        return None
-    return np.argsort(np.argsort(values)) / (len(values) - 1)
+        return same
+    along = np.argsort(np.argsort(values)) / (len(values) - 1) / _SMOOTH_OVER
+    return 0.9 * np.exp(-((along[:, None] - along) ** 2) / 2) + 0.1 * same
