@@ -12,7 +12,9 @@ from orchestrator import ConfigError
 from orchestrator.core.spec import Spec
 from orchestrator.core.study import Study
 from orchestrator.driver.search.largest import Largest
+from orchestrator.driver.search.tune.prior import Forecast
 from orchestrator.driver.search.tune.search import Search
+from orchestrator.driver.search.tune.surrogate import Corrected, Surrogate
 from orchestrator.report.formats import as_table
 
 SPACE = ["batch_size=1,2,4,8,16,32", "precision=fp32,bf16", "checkpointing=false,true"]
@@ -250,3 +252,18 @@ def test_an_error_at_a_larger_value_keeps_the_largest_that_ran():
     results = run_campaign(cluster, lambda campaign: largest.find(spaces, campaign))
     (found,) = [t for t in results if "largest_that_fits" in t.metrics]
     assert "batch_size=21 is the largest that ran; 22 ended as error, not as oom" in found.notes
+
+
+def test_a_mode_that_is_slow_speaks_against_the_modes_with_its_kernels():
+    modes = ["eager", "harvest", "graph", "fused", "compile"]
+    model = Surrogate([[{"capture": mode} for mode in modes]], [(2,), (3,)], [0.0, 1.0])
+    eager, harvest, compiled = model.predict([(0,), (1,), (4,)])[0]
+    assert eager == harvest < 0.3 and compiled > 0.7
+
+
+def test_a_place_between_two_tried_ones_may_still_be_better():
+    """Off by a tenth either way, its expected gain is 0.1 / sqrt(2 pi)."""
+    sizes = [[{"batch_size": size} for size in range(1, 34)]]
+    forecasts = {(n,): Forecast(0.0, [0.0]) for n in range(33)}
+    values = {(n,): 0.0 for n in range(33) if n != 16}
+    assert Corrected(sizes, forecasts, values, []).promise([(16,)])[0] > 0.04

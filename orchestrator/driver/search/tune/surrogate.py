@@ -24,6 +24,8 @@ _SMOOTH_OVER = 0.6
 _SAME_KERNELS = 0.8
 # In logarithms: how far forecasts err by setting and all together, and one run's noise.
 _SPREADS, _LEVEL, _RUN_NOISES = (0.3, 0.6), 1.0, (0.05, 0.1)
+# What no neighbour tells of a place, such as that its tensors just fit a cache.
+_OWN_ERROR = 0.1
 
 
 class Surrogate:
@@ -97,7 +99,8 @@ class Corrected:
         across = self._across(places)
         weights = np.linalg.solve(self._known(self._choice), across.T).T
         values = np.array([self._forecasts[place].value for place in places])
-        before = self._choice[0] ** 2 + _LEVEL**2 + (self._shifts(places) ** 2).sum(1)
+        before = self._choice[0] ** 2 + _LEVEL**2 + _OWN_ERROR**2
+        before = before + (self._shifts(places) ** 2).sum(1)
         variance = np.maximum(before - (weights * across).sum(1), 1e-9)
         mean = values + self._centre + weights @ self._errors
         return _improvement(mean, np.sqrt(variance), self._best)
@@ -111,7 +114,8 @@ class Corrected:
         return spread**2 * alike + self._shifts(places) @ self._shifts(self._places).T + _LEVEL**2
 
     def _known(self, choice: Sequence[float]) -> Any:
-        return self._across(self._places, choice) + choice[2] ** 2 * np.eye(len(self._places))
+        alone = choice[2] ** 2 + _OWN_ERROR**2
+        return self._across(self._places, choice) + alone * np.eye(len(self._places))
 
     def _evidence(self, choice: Sequence[float]) -> float:
         known = self._known(choice)
