@@ -93,6 +93,9 @@ def gpt2(scale):
     (planned,) = scale.sweep(*settings, call=orchestrator.plan)
     share = planned.metrics["peak_memory_bytes"] / trials["eager"].metrics["peak_memory_bytes"]
     scale.target("GPT-2: planned / allocated memory", share, at_least=0.95, at_most=1.05)
+    if reserved := planned.metrics.get("predicted_reserved_bytes"):
+        share = reserved / trials["eager"].metrics["peak_reserved_bytes"]
+        scale.target("GPT-2: planned / reserved memory", share, at_least=0.95, at_most=1.05)
 
     arguments = {k: v for k, v in trials["eager"].config["workload"].items() if k != "_target_"}
     workload = scale.on_device(lambda: gpt.build(**arguments))
