@@ -10,6 +10,7 @@ from orchestrator.driver.plan.step import PlannedStep
 def keeping_every_second_product(trace, row):
     """torchtitan's selective checkpointing makes the keys, attention's output and half of the
     MLP's first product again. Split by tensor, it keeps that output once it has been summed.
+    The allocator's reserve stays that of our own selective checkpointing.
     """
     hidden, heads, kv_heads, ffn, tensor = (
         int(row[key]) for key in ("hidden", "heads", "kv_heads", "ffn", "tp")
