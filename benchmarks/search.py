@@ -1,4 +1,4 @@
-"""`tune` on an eighth of four recorded grids, beside Optuna's TPE and random search.
+"""`tune` on an eighth of five recorded grids, beside Optuna's TPE and random search.
 
 The search is the real one, with real traces. Like the peers, it is told single recorded runs, drawn
 at random. Nothing in `tune` was chosen on the last grid. `--record NAME` measures a grid again.
@@ -50,6 +50,14 @@ GRIDS = {
         "workload=wide_deep",
         "workload.size=tiny",
         "batch_size=16,64,256,1024,2048,4096",
+        "capture=eager,harvest,graph,fused",
+        "precision=fp32,bf16",
+        "cpus_per_rank=1,2",
+    ],
+    "mnist_cnn": [
+        "workload=mnist_cnn",
+        "workload.size=tiny",
+        "batch_size=4,16,64,128,256,512",
         "capture=eager,harvest,graph,fused",
         "precision=fp32,bf16",
         "cpus_per_rank=1,2",
