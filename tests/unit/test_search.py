@@ -13,6 +13,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.core.study import Study
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.search.tune.prior import Forecast
+from orchestrator.driver.search.tune.proposer import Proposer
 from orchestrator.driver.search.tune.search import Search
 from orchestrator.driver.search.tune.surrogate import Corrected, Surrogate
 from orchestrator.report.formats import as_table
@@ -83,6 +84,27 @@ def test_by_default_too_a_tie_is_measured_until_no_better_rival_can_hide():
         assert results.against_best(results[1]).high <= 1.03
         wins += results.best.config["seed"] == 0
     assert wins >= 19
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_last_sixth_of_the_budget_goes_to_the_neighbours_of_the_best(seed):
+    cluster = Replay(step_time, slots=1)
+    tune(cluster, *SPACE, f"seed={seed}", "measure.repeats=1", budget=12)
+    specs = list(ran(cluster).values())
+    keys = ("batch_size", "precision", "checkpointing", "capture")
+    for count in (10, 11):
+        # It was asked for while the one before it was still running.
+        best = max(specs[: count - 1], key=lambda spec: spec.batch_size / step_time(spec))
+        assert sum(getattr(best, key) != getattr(specs[count], key) for key in keys) == 1
+        assert specs[count].batch_size / best.batch_size in (0.5, 1, 2)
+
+
+def test_with_no_neighbour_left_the_search_goes_on_elsewhere():
+    sizes = [[{"batch_size": size} for size in (8, 1, 16, 4, 2)]]
+    proposer = Proposer(sizes, 0, admit=lambda place: place != (2,))
+    proposer.tell(proposer.ask((0,)), [1.0])
+    assert proposer.ask(near_best=True) == (3,)
+    assert proposer.ask(near_best=True) in ((1,), (4,))
 
 
 def test_each_setting_gets_its_share_and_changes_to_training_are_named():

@@ -14,8 +14,9 @@ import numpy as np
 
 from orchestrator.core.space import Place, Settings
 from orchestrator.driver.search.tune.prior import Forecast
-from orchestrator.driver.search.tune.surrogate import Corrected, Surrogate
+from orchestrator.driver.search.tune.surrogate import Corrected, Surrogate, neighbours
 
+Admit = Callable[[Place], bool]
 _MOST_CANDIDATES = 4096
 _FEWEST_FOR_A_MODEL = 4
 
@@ -23,19 +24,20 @@ _FEWEST_FOR_A_MODEL = 4
 class Proposer:
     """Scores are larger when better. A place that cannot win is told none."""
 
-    def __init__(
-        self, dimensions: list[list[Settings]], seed: int, admit: Callable[[Place], bool]
-    ) -> None:
+    def __init__(self, dimensions: list[list[Settings]], seed: int, admit: Admit) -> None:
         self._dimensions, self._random, self._admit = dimensions, random.Random(seed), admit
         # In the order asked. None while a place is running.
         self._tried: dict[Place, list[float] | None] = {}
         # While one of these places is left, the search goes by them.
         self.forecasts: dict[Place, Forecast] = {}
 
-    def ask(self, wanted: Place | None = None) -> Place | None:
+    def ask(self, wanted: Place | None = None, *, near_best: bool = False) -> Place | None:
         """`wanted`, or the most promising place. None if none is left that `admit` takes."""
-        place = self._by_forecast() if wanted is None else wanted
-        place = self._choose() if place is None else place
+        place = wanted
+        if place is None and near_best and (near := self._next_to_the_best()):
+            place = self._most_promising(lambda place: place in near and self._admit(place))
+        if place is None:
+            place = self._most_promising(self._admit)
         if place is not None:
             self._tried[place] = None
         return place
@@ -43,7 +45,23 @@ class Proposer:
     def tell(self, place: Place, scores: Sequence[float]) -> None:
         self._tried[place] = list(scores)
 
-    def _by_forecast(self) -> Place | None:
+    def _next_to_the_best(self) -> set[Place]:
+        """One setting away, and a number by one value. With two objectives no place is best."""
+        scored = {place: one[0] for place, one in self._tried.items() if one and len(one) == 1}
+        if not scored:
+            return set()
+        best = max(scored, key=scored.__getitem__)
+        return {
+            (*best[:axis], index, *best[axis + 1 :])
+            for axis, levels in enumerate(self._dimensions)
+            for index in neighbours(levels, best[axis])
+        }
+
+    def _most_promising(self, admit: Admit) -> Place | None:
+        place = self._by_forecast(admit)
+        return self._choose(admit) if place is None else place
+
+    def _by_forecast(self, admit: Admit) -> Place | None:
         forecasts = self.forecasts
         tried = {place: scores for place, scores in self._tried.items() if place in forecasts}
         if not (candidates := [place for place in forecasts if place not in tried]):
@@ -59,13 +77,9 @@ class Proposer:
                 values[place] = min(floor, forecasts[place].value + worst)
             running = [place for place, scores in tried.items() if scores is None]
             promise = Corrected(self._dimensions, forecasts, values, running).promise(candidates)
-        return self._first_admitted(candidates, promise)
+        return _first(admit, candidates, promise)
 
-    def _first_admitted(self, candidates: list[Place], promise: Any) -> Place | None:
-        ranked = (candidates[index] for index in np.argsort(-promise, kind="stable"))
-        return next(filter(self._admit, ranked), None)
-
-    def _choose(self) -> Place | None:
+    def _choose(self, admit: Admit) -> Place | None:
         tried = self._tried
         scored = {place: scores for place, scores in tried.items() if scores}
         candidates = [place for place in self._candidates(scored) if place not in tried]
@@ -81,7 +95,7 @@ class Proposer:
             model = Surrogate(self._dimensions, list(values), list(values.values()))
             model.assume([place for place in tried if place not in values])
             promise = model.promise(candidates)
-        return self._first_admitted(candidates, promise)
+        return _first(admit, candidates, promise)
 
     def _candidates(self, scored: dict[Place, Any]) -> Iterator[Place]:
         """All of a small space. Of a large one, a sample, and the best place's neighbours."""
@@ -112,6 +126,11 @@ class Proposer:
         share = self._random.random()
         weighed = behind * np.array([[share], [1 - share]])
         return list(weighed.min(0) + 0.05 * weighed.sum(0))
+
+
+def _first(admit: Admit, candidates: list[Place], promise: Any) -> Place | None:
+    ranked = (candidates[index] for index in np.argsort(-promise, kind="stable"))
+    return next(filter(admit, ranked), None)
 
 
 def in_logarithms(scores: Sequence[float]) -> list[float]:

@@ -34,6 +34,8 @@ _CLEARLY_BEHIND = 0.25
 _RUNS_WORTH, _FEWEST_SECONDS = 100, 300.0
 # Of `tune.seconds`, the share in which trials start. The rest is for the finalists.
 _SEARCHING = 0.75
+# After this share of a search, a find far from the best could no longer be followed up.
+_EXPLORING = 5 / 6
 # A verification takes about so many of its trial's runs.
 _RUNS_TO_VERIFY = 3
 _MOST_FORECAST = 4096
@@ -182,7 +184,7 @@ class Search:
         wanted = None
         while self._first_choices and wanted is None:
             wanted = next(filter(self._admit, [self._first_choices.pop(0)]), None)
-        place = self._proposer.ask(wanted)
+        place = self._proposer.ask(wanted, near_best=self._is_closing())
         if place is None and self._holds_the_batch():
             self._free_early = True
             place = self._proposer.ask()
@@ -224,6 +226,10 @@ class Search:
         if reason := self._screen.objection(spec):
             self._skipped[place] = reason
         return reason is None
+
+    def _is_closing(self) -> bool:
+        elapsed = time.monotonic() - self._started
+        return max(self._spent / self._budget, elapsed / self._seconds) > _EXPLORING
 
     def _holds_the_batch(self) -> bool:
         """A derived space is searched at the given global batch first: that changes no training."""

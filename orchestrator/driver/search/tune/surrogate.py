@@ -142,7 +142,22 @@ def _likeness(levels: list[Settings]) -> Any:
     if all(list(level) == ["capture"] and level["capture"] in list(CAPTURES) for level in levels):
         compiles = np.array([CAPTURES[name].compiles for name in values])
         return _SAME_KERNELS * (compiles[:, None] == compiles) + (1 - _SAME_KERNELS) * same
-    if len(values) < 3 or not all(type(value) in (int, float) for value in values):
+    if (ranks := _ranks(levels)) is None:
         return same
-    along = np.argsort(np.argsort(values)) / (len(values) - 1) / _SMOOTH_OVER
+    along = ranks / (len(values) - 1) / _SMOOTH_OVER
     return 0.9 * np.exp(-((along[:, None] - along) ** 2) / 2) + 0.1 * same
+
+
+def neighbours(levels: list[Settings], index: int) -> list[int]:
+    """Of a number, the next smaller and the next larger. Of any other level, all the rest."""
+    ranks = _ranks(levels)
+    others = (other for other in range(len(levels)) if other != index)
+    return [other for other in others if ranks is None or abs(ranks[other] - ranks[index]) == 1]
+
+
+def _ranks(levels: list[Settings]) -> Any:
+    """By size, if they are three numbers or more."""
+    values = [next(iter(level.values())) for level in levels]
+    if len(values) < 3 or not all(type(value) in (int, float) for value in values):
+        return None
+    return np.argsort(np.argsort(values))
