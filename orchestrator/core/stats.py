@@ -78,7 +78,10 @@ def typical(values: Sequence[float]) -> Estimate:
 
 
 def of_series(values: Sequence[float]) -> Estimate:
-    """The median of runs that followed each other until their interval was narrow.
+    """The middle of runs that followed each other until their interval was narrow.
+
+    Once runs are trimmed, that is the mean of the rest. The median is less sure than its interval
+    says, so it could put one trial ahead while their interval favours the other.
 
     Such a series tends to stop when its spread happens to be small, and the best of several is
     likelier to have been lucky. A 97.5% interval then covers 95%. It is widened further by as much
@@ -88,7 +91,8 @@ def of_series(values: Sequence[float]) -> Estimate:
         return Estimate(values[0])
     centre, squared_error, degrees = _summarise(values)
     reach = _t_975(degrees) * math.sqrt(squared_error * _dependence(values))
-    return _around(median(values), centre, reach)
+    is_trimmed = degrees + 1 < len(values)
+    return _around(math.exp(centre) if is_trimmed else median(values), centre, reach)
 
 
 def in_the_long_run(times: Sequence[float]) -> Estimate:

@@ -60,5 +60,5 @@ class Trial:
         return (high / low) ** 0.5 - 1 if low and high else None
 
     def by_run(self, rate: float) -> list[float]:
-        """What each run alone would have made of a rate that the median run gives."""
+        """What each run alone would have made of a rate that its step time gives."""
         return [rate * self.metrics["step_time_s"] / run["step_time_s"] for run in self.runs]

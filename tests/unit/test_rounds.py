@@ -4,12 +4,13 @@ import math
 import random
 import re
 from collections import Counter
-from functools import cache
-from itertools import count, pairwise
+from functools import cache, partial
+from itertools import count, cycle, pairwise
 
 import pytest
 
 from benchmarks.harness.replay import Replay, grid_of, run_campaign
+from orchestrator.core import stats
 from orchestrator.driver.search import grid, remeasure, rounds
 
 AMPLE = "measure.budget_seconds=1000"
@@ -74,6 +75,25 @@ def test_intervals_cover_95_percent_under_the_stopping_rule(sweep):
 @pytest.mark.parametrize("truths", [APART, EQUAL], ids=["apart", "equal"])
 def test_they_do_whatever_the_field_the_noise_and_the_budget(sweep, truths, noise, budget):
     assert min(coverage(sweep, 500, truths, noise, *budget)) >= at_least_95(500)
+
+
+@pytest.mark.parametrize("truths", [CLOSE, pytest.param(EQUAL, marks=pytest.mark.slow)])
+def test_they_do_under_the_tie_break_of_tune(sweep, monkeypatch, truths):
+    breaking = partial(remeasure.remeasure_leaders, break_ties=True)
+    monkeypatch.setattr(grid, "remeasure_leaders", breaking)
+    assert min(coverage(sweep, 200, truths, 0.04, AMPLE)) >= at_least_95(200)
+
+
+def test_a_finalist_with_two_speeds_is_ranked_by_both(sweep):
+    """By its median, the first would win, though it is slower on the whole."""
+    two_speeds = cycle([0.9, 1.3, 0.9, 0.9, 1.3])
+    results, _ = sweep(
+        lambda spec: next(two_speeds) if spec.seed == 0 else (0.95, 2, 2, 2, 2)[spec.seed - 1],
+        AMPLE,
+    )
+    assert results.best.config["seed"] == 1
+    assert stats.of_series([0.9, 1.3, 0.9, 0.9, 1.3]).value == pytest.approx(1.053 ** (1 / 3))
+    assert stats.of_series([0.9, 1.3, 0.9, 0.9]).value == 0.9
 
 
 def test_a_steady_machine_is_covered_though_its_speed_wanders_a_little(sweep):
