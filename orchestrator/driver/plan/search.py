@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
-from functools import partial
-from heapq import nsmallest
+from functools import cache, partial
 
 from orchestrator.core.errors import ConfigError, InvalidTrial
 from orchestrator.core.hardware import Hardware
@@ -38,15 +37,20 @@ class Candidate:
         """Less is better. One that fits by less than the error of its memory may well not."""
         return self.memory_share > SAFE_SHARE, -self.samples_per_s
 
+    def confirm(self) -> "Candidate":
+        if self.with_reserve:
+            vars(self).update(vars(self.with_reserve()))
+        return self
+
 
 def confirmed(choose: Callable[[], list[Candidate]]) -> list[Candidate]:
     """What it chooses, once each of those has been judged with the allocator's reserve."""
     while True:
         chosen = choose()
-        if not (waiting := [(each, each.with_reserve) for each in chosen if each.with_reserve]):
+        if not any(each.with_reserve for each in chosen):
             return chosen
-        for each, judge in waiting:
-            vars(each).update(vars(judge()))
+        for each in chosen:
+            each.confirm()
 
 
 @dataclass
@@ -85,11 +89,9 @@ class LayoutSearch:
         return self.found
 
     def _any_fits(self) -> bool:
-        def smallest() -> list[Candidate]:
-            fitting = (each for each in self.found.candidates if each.memory_share <= 1)
-            return nsmallest(1, fitting, lambda each: each.memory_share)
-
-        return bool(confirmed(smallest))
+        smallest_first = sorted(self.found.candidates, key=lambda each: each.memory_share)
+        fitting = (each for each in smallest_first if each.memory_share <= 1)
+        return any(each.confirm().memory_share <= 1 for each in fitting)
 
     def _search(self, context: Settings) -> None:
         kinds = [context | {"precision": name} for name in self._precisions()]
@@ -158,29 +160,39 @@ class LayoutSearch:
             has_blocks = self._planner.traces.of(with_settings(base, settings))["blocks"]
             is_open = "checkpointing" not in named and base.mode == "train" and has_blocks
             for capture in [{}] if "capture" in named else captures:
-                fitting = partial(self._fitting, settings | capture, levels if is_open else [{}])
-                best = fitting(reserve=False)
-                best.with_reserve = partial(fitting, reserve=True)
+                options = [settings | capture | level for level in (levels if is_open else [{}])]
+                best = self._fitting(options)
+                best.with_reserve = partial(self._fitting_with_reserve, options)
                 self.found.candidates.append(best)
         except (Unplanned, InvalidTrial) as error:
             self.found.causes[str(error)] = None
             return False
         return True
 
-    def _fitting(self, settings: Settings, levels: list[Settings], *, reserve: bool) -> Candidate:
-        tightest = self._candidate(settings | levels[-1], reserve=reserve)
+    def _fitting(self, options: list[Settings]) -> Candidate:
+        tightest = self._candidate(options[-1])
         if tightest.memory_share > 1:
             return tightest
         found = []
-        for level in levels[:-1]:
-            candidate = self._candidate(settings | level, reserve=reserve)
+        for settings in options[:-1]:
+            candidate = self._candidate(settings)
             if candidate.memory_share <= SAFE_SHARE:
                 found.append(candidate)
-                if not level["checkpointing"]:
+                if not settings["checkpointing"]:
                     break
         return min([*found, tightest], key=lambda each: each.rank)
 
-    def _candidate(self, settings: Settings, *, reserve: bool) -> Candidate:
+    def _fitting_with_reserve(self, options: list[Settings]) -> Candidate:
+        """The reserve changes no speed, so the fastest that still fits is the answer."""
+        judged = cache(lambda n: self._candidate(options[n], reserve=True))
+        plain = list(map(self._candidate, options))
+        safe = (n for n, each in enumerate(plain) if each.memory_share <= SAFE_SHARE)
+        for n in sorted(safe, key=lambda n: plain[n].rank):
+            if judged(n).memory_share <= SAFE_SHARE:
+                return judged(n)
+        return judged(len(options) - 1)
+
+    def _candidate(self, settings: Settings, *, reserve: bool = False) -> Candidate:
         spec = with_settings(self._base, settings)
         step = step_of(spec, self._planner.traces)
         share = memory_share(spec, step, self._hardware, reserve=reserve)
