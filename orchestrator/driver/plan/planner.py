@@ -26,10 +26,13 @@ class Planner:
         spec = replace(spec, device=device.name, cpus_per_rank=spec.cpus_per_rank or 1)
         return replace(point, spec=spec)
 
-    def trace(self, specs: Iterable[Spec], *, scale: bool = False) -> None:
+    def fetching(self, specs: Iterable[Spec], *, scale: bool = False) -> list[Script[None]]:
         legal = [spec for spec in specs if not obstacle(spec)]
         wanted = [*legal, *(unsplit(spec) for spec in legal if spec.splits_activations)]
-        if scripts := list(self.traces.fetching(wanted, scale=scale)):
+        return list(self.traces.fetching(wanted, scale=scale))
+
+    def trace(self, specs: Iterable[Spec]) -> None:
+        if scripts := self.fetching(specs):
             self.say(f"Tracing {units.several(len(scripts), 'form')} of the step")
             list(self.run(scripts))
 

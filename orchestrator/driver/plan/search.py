@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import starmap
 
 from orchestrator.core.errors import ConfigError, InvalidTrial
 from orchestrator.core.hardware import Hardware
@@ -16,6 +17,7 @@ from orchestrator.driver.plan.estimate import SAFE_SHARE, memory_share, obstacle
 from orchestrator.driver.plan.layouts import divisors, with_settings
 from orchestrator.driver.plan.planner import Planner
 from orchestrator.driver.plan.traces import Unplanned
+from orchestrator.driver.scheduler import Script
 
 # From the least recomputation to the most.
 _CHECKPOINTING = (False, SELECTIVE, 0.5, True)
@@ -94,24 +96,33 @@ class LayoutSearch:
         return any(each.confirm().memory_share <= 1 for each in fitting)
 
     def _search(self, context: Settings) -> None:
+        """Each split is traced and judged as soon as it can be, so that no core waits."""
         kinds = [context | {"precision": name} for name in self._precisions()]
-        # Whether there are experts shows only in a trace, so the whole model comes first.
-        whole = list(self._completions(kinds[0]))
-        self._trace(whole)
-        has_experts = any(trace["has_experts"] for trace in self._traces(whole))
-        splits = list(
-            layouts.splits(self._base, self._named, self._per_node, has_experts=has_experts)
-        )
-        # fp8 takes longest to trace, so it starts first.
-        pending = [kind | split for kind in reversed(kinds) for split in splits]
-        for refinement in layouts.refinements(self._named):
-            tried = [list(self._completions(self._refined(each, refinement))) for each in pending]
-            self._trace([settings for completions in tried for settings in completions])
-            pending = [
-                split
-                for split, completions in zip(pending, tried, strict=True)
-                if not sum(map(self._judge, completions)) and self._splits_layers(split)
-            ]
+        whole = self._completions(kinds[0], self.found)
+        splits = cache(partial(self._splits, whole))
+
+        def try_split(kind: Settings, place: int, found: Found) -> Script[None]:
+            yield from self._tracing(whole)  # whether there are experts shows only in a trace
+            split = kind | splits()[place]
+            for refinement in layouts.refinements(self._named):
+                every = self._completions(self._refined(split, refinement), found)
+                yield from self._tracing(every)
+                if sum(self._judge(one, found) for one in every) or not self._splits_layers(split):
+                    return
+
+        places = range(len(self._splits([])))
+        parts = [(kind, place, Found()) for kind in reversed(kinds) for place in places]
+        unsplit = [self._tracing(self._completions(kind, Found())) for kind in kinds]
+        self._planner.say("Tracing the step, whole and split")
+        list(self._planner.run([*unsplit, *starmap(try_split, parts)]))
+        # In an order that does not depend on which trace ended first.
+        for *_, found in parts:
+            self.found.candidates += found.candidates
+            self.found.causes |= found.causes
+
+    def _splits(self, whole: list[Settings]) -> list[Settings]:
+        mixes = any(trace["has_experts"] for trace in self._traces(whole))
+        return list(layouts.splits(self._base, self._named, self._per_node, has_experts=mixes))
 
     def _splits_layers(self, split: Settings) -> bool:
         return with_settings(self._base, split).parallel_options.tensor > 1
@@ -127,7 +138,16 @@ class LayoutSearch:
         low = [p for p in PRECISIONS.values() if p.is_low and self._hardware.flops(p.name)]
         return [p.name for p in low if not (p.scales_loss and BF16 in low)] or [FP32.name]
 
-    def _completions(self, split: Settings) -> Iterator[Settings]:
+    def _completions(self, split: Settings, found: Found) -> list[Settings]:
+        legal = []
+        for settings in self._layouts(split):
+            if reason := obstacle(with_settings(self._base, settings)):
+                found.causes[reason] = None
+            else:
+                legal.append(settings)
+        return legal
+
+    def _layouts(self, split: Settings) -> Iterator[Settings]:
         base, named = self._base, self._named
         ranks = with_settings(base, split).ranks_per_replica // base.degree("pipeline")
         depths = [{"parallel.pipeline": n} for n in divisors(base.world_size // ranks)]
@@ -135,14 +155,12 @@ class LayoutSearch:
             spec = with_settings(base, split | depth)
             for sharding in layouts.shardings(spec, named, self._per_node):
                 for batch in layouts.batches(spec, named, self._samples):
-                    settings = split | depth | sharding | batch
-                    if reason := obstacle(with_settings(base, settings)):
-                        self.found.causes[reason] = None
-                    else:
-                        yield settings
+                    yield split | depth | sharding | batch
 
-    def _trace(self, every: list[Settings]) -> None:
-        self._planner.trace((with_settings(self._base, one) for one in every), scale=True)
+    def _tracing(self, every: list[Settings]) -> Script[None]:
+        specs = (with_settings(self._base, one) for one in every)
+        for script in self._planner.fetching(specs, scale=True):
+            yield from script
 
     def _traces(self, every: list[Settings]) -> Iterator[Trace]:
         for settings in every:
@@ -151,7 +169,7 @@ class LayoutSearch:
             except Unplanned as error:
                 self.found.causes[str(error)] = None
 
-    def _judge(self, settings: Settings) -> bool:
+    def _judge(self, settings: Settings, found: Found) -> bool:
         """Adds it with the least checkpointing that fits. False if it cannot run."""
         base, named = self._base, self._named
         captures = [{"capture": mode.name} for mode in (EAGER, COMPILE)]
@@ -163,9 +181,9 @@ class LayoutSearch:
                 options = [settings | capture | level for level in (levels if is_open else [{}])]
                 best = self._fitting(options)
                 best.with_reserve = partial(self._fitting_with_reserve, options)
-                self.found.candidates.append(best)
+                found.candidates.append(best)
         except (Unplanned, InvalidTrial) as error:
-            self.found.causes[str(error)] = None
+            found.causes[str(error)] = None
             return False
         return True
 

@@ -112,7 +112,8 @@ class Traces:
         if may_widen and all(isinstance(each, Failure) for each in found.values()):
             subject = replace(subject, master_weights=False)  # as FSDP does, if 16 bits fail
             found = yield from self._trace(subject, first, cuts)
-        rest = sizes - found.keys()
+        # Another script may have waited for the same trace, and scaled it already.
+        rest = sizes - found.keys() - self._found[key].keys()
         if all(isinstance(each, Failure) for each in found.values()):
             found |= dict.fromkeys(rest, found[max(found)])
         elif rest:
