@@ -139,7 +139,9 @@ class Progress:
             left = deadline - time.monotonic()
             return f"up to {_duration(left)} left" if left >= 1 else "finishing"
         seconds = self._forecast.seconds_left()
-        return None if seconds is None or seconds < 1 else f"about {_duration(seconds)} left"
+        if seconds is None or seconds < 1:
+            return None
+        return f"about {_duration(seconds)} left at this pace"
 
 
 def _activity(task: Task) -> str:
