@@ -23,8 +23,9 @@ class Forecast:
     def task_finished(self, task: Task, *, is_a_trials: bool) -> None:
         if task.kind == "measure" and is_a_trials:
             # Verification counts as one run, between the first and the second.
-            parts = task.repeat + 2 if task.repeat else 1
-            self._shares[task.spec.id] = min(1.0, parts / (task.spec.measure.repeats + 1))
+            spec = task.spec
+            parts = task.repeat + 1 + (spec.verify and task.repeat > 0)
+            self._shares[spec.id] = min(1.0, parts / (spec.measure.repeats + spec.verify))
         self._first = self._first or (time.monotonic(), self._done)
 
     def trial_finished(self, id_: str) -> None:
