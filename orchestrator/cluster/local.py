@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
+from orchestrator.cluster.node import spare
 from orchestrator.cluster.node.preload import Preload
-from orchestrator.cluster.node.processes import ForkServer, RankProcess
+from orchestrator.cluster.node.processes import RankProcess
 from orchestrator.cluster.node.supervise import supervise
 from orchestrator.cluster.node.workspace import Share, Workspace
 from orchestrator.core.options import EAGER
@@ -28,7 +29,7 @@ class LocalPlanner:
         self.machines = [machine.describe()]
         self.shapes: list[tuple[float, float]] = []
         self._workspace, self._cores = workspace, sorted(os.sched_getaffinity(0))
-        self._server = ForkServer.start({})
+        self._server = spare.claim()
         self._server.load(Preload(workspace.preload))
         self._pool = ThreadPoolExecutor(min(len(self._cores), _MOST_AT_ONCE))
         self._events: queue.Queue[Placed | Finished | Exception] = queue.Queue()

@@ -1,6 +1,6 @@
 """A fork server that the driver starts first, so that torch loads while Hydra and Ray do.
 
-The agent of a private Ray is on the same machine, and takes it over.
+The agent of a private Ray is on the same machine, and takes it over. So does a plan.
 """
 
 import contextlib
@@ -35,6 +35,16 @@ def _discard() -> None:
     if server := getattr(_started, "server", None):
         vars(_started).clear()
         server.close()
+
+
+def claim() -> ForkServer:
+    """For this process itself, which has to close it. A new one, if none is of use."""
+    if getattr(_started, "environment", None) != dict(os.environ):
+        _discard()
+        return ForkServer.start({})
+    server: ForkServer = _started.server
+    vars(_started).clear()
+    return server
 
 
 @contextlib.contextmanager
