@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _head_start(arguments: list[str]) -> AbstractContextManager[None]:
-    """Begins to load torch if trials or traces are likely to run here. A wrong guess costs only time."""
+    """Begins to load torch if ranks are likely to run here. A wrong guess costs only time."""
     command = arguments[0] if arguments and arguments[0] in _COMMANDS else None
     is_elsewhere = os.environ.get("RAY_ADDRESS") or any("ray.address=" in a for a in arguments)
     runs_here = command == "plan" or (command in (None, "tune") and not is_elsewhere)
