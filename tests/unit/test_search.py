@@ -9,8 +9,13 @@ from hypothesis import strategies as st
 
 from benchmarks.harness.replay import Replay, grid_of, real_traces, run_campaign
 from orchestrator import ConfigError
+from orchestrator.core.hardware import of_cpu
 from orchestrator.core.spec import Spec
 from orchestrator.core.study import Study
+from orchestrator.driver.plan.estimate import Target
+from orchestrator.driver.plan.planner import Planner
+from orchestrator.driver.plan.search import LayoutSearch
+from orchestrator.driver.scheduler import Scheduler
 from orchestrator.driver.search.largest import Largest
 from orchestrator.driver.search.tune.prior import Forecast
 from orchestrator.driver.search.tune.proposer import Proposer
@@ -181,6 +186,21 @@ def test_a_large_model_gets_splits_that_keep_its_global_batch(traced):
     assert {spec.samples_per_step for spec in specs} == {8}
     assert not any(spec.illegal() for spec in specs)
     assert Spec.from_config(results.best.config).ranks_per_replica > 1
+
+
+def test_a_layout_search_traces_each_form_once_with_its_cuts(traced):
+    """A split needs its precision's whole model too, which may still be being traced."""
+    tasks = []
+    cluster = Replay(step_time, slots=8, planned=lambda task: tasks.append(task) or traced(task))
+    cpu = of_cpu(1e12, 2)
+    run = Scheduler(cluster, lambda event: None).run
+    planner = Planner(run, lambda text: None, Target(None, cpu, has_gpus=False))
+    (point,) = grid_of("workload=gpt", "world_size=2", "global_batch=2").points
+    found = LayoutSearch(planner, planner.settle(point).spec, {"global_batch"}, cpu).run()
+    assert len({task.subject.id for task in tasks}) == len(tasks)
+    stages = {(each.spec.precision, each.spec.degree("pipeline")) for each in found.candidates}
+    assert stages == {("fp32", 1), ("fp32", 2), ("bf16", 1), ("bf16", 2)}
+    assert all(each.confirm().samples_per_s > 0 for each in found.candidates)
 
 
 def test_limits_and_a_fixed_global_batch():

@@ -103,6 +103,8 @@ class LayoutSearch:
 
         def try_split(kind: Settings, place: int, found: Found) -> Script[None]:
             yield from self._tracing(whole)  # whether there are experts shows only in a trace
+            # A split needs its own kind's whole model too, and would trace that without its cuts.
+            yield from self._tracing(self._completions(kind, Found()))
             split = kind | splits()[place]
             for refinement in layouts.refinements(self._named):
                 every = self._completions(self._refined(split, refinement), found)

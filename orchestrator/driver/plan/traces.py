@@ -121,7 +121,7 @@ class Traces:
                 found |= {size: scaled(ends, [found[end] for end in ends], size) for size in rest}
             except ValueError:
                 found |= yield from self._trace(subject, rest, cuts)
-        self._found[key] |= found
+        self._found[key] = found | self._found[key]  # what has been judged on a trace stays true
 
     def _trace(
         self, subject: Spec, sizes: set[int], cuts: bool
