@@ -99,12 +99,13 @@ class LayoutSearch:
         """Each split is traced and judged as soon as it can be, so that no core waits."""
         kinds = [context | {"precision": name} for name in self._precisions()]
         whole = self._completions(kinds[0], self.found)
+        wholes = [whole, *(self._completions(kind, Found()) for kind in kinds[1:])]
         splits = cache(partial(self._splits, whole))
 
         def try_split(kind: Settings, place: int, found: Found) -> Script[None]:
             yield from self._tracing(whole)  # whether there are experts shows only in a trace
             # A split needs its own kind's whole model too, and would trace that without its cuts.
-            yield from self._tracing(self._completions(kind, Found()))
+            yield from self._tracing(wholes[kinds.index(kind)])
             split = kind | splits()[place]
             for refinement in layouts.refinements(self._named):
                 every = self._completions(self._refined(split, refinement), found)
@@ -114,9 +115,8 @@ class LayoutSearch:
 
         places = range(len(self._splits([])))
         parts = [(kind, place, Found()) for kind in reversed(kinds) for place in places]
-        unsplit = [self._tracing(self._completions(kind, Found())) for kind in kinds]
         self._planner.say("Tracing the step, whole and split")
-        list(self._planner.run([*unsplit, *starmap(try_split, parts)]))
+        list(self._planner.run([*map(self._tracing, wholes), *starmap(try_split, parts)]))
         # In an order that does not depend on which trace ended first.
         for *_, found in parts:
             self.found.candidates += found.candidates
