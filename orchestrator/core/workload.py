@@ -39,6 +39,7 @@ class Workload:
         optimizer: `optimizer(model)` returns the optimizer, or what Lightning's
             `configure_optimizers` does. A config that names an optimizer replaces it.
         schedule: `schedule(optimizer)` returns a scheduler, which is stepped after each step.
+        notes: What a reader of the results should know. They become notes of the trial's row.
     """
 
     model: torch.nn.Module
@@ -56,8 +57,11 @@ class Workload:
     phases: Callable[[Any, Any], Mapping[str, tuple[Callable[[Any, Any], Any], int]]] | None = None
     optimizer: Callable[[Any], Any] | None = None
     schedule: Callable[[Any], Any] | None = None
+    notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if isinstance(self.notes, str) or not all(isinstance(note, str) for note in self.notes):
+            raise OrchestratorError("a Workload's `notes` must be a list of strings")
         if (self.batch is None) == (self.data is None):
             raise OrchestratorError("a Workload needs exactly one of `batch` and `data`")
         if self.loss is None and self.infer is None:

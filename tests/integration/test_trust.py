@@ -53,7 +53,7 @@ CAUGHT = {
 @pytest.fixture(scope="module")
 def trials(module_folder):
     faulty = {name: planted(name, **BF16) for name in CAUGHT}
-    noted = {name: case(name, 1) for name in ("evaluating", "criterion")}
+    noted = {name: case(name, 1) for name in ("evaluating", "criterion", "remarked")}
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.syspath_prepend(ROOT)
         return run_cases(CORRECT | faulty | noted, "ray.num_cpus=2")
@@ -77,6 +77,10 @@ def test_a_fault_is_caught_in_bf16_and_explained(trials, name):
 def test_recomputing_moves_statistics_once(trials):
     assert trials["normed"].metrics["reported"] == {"batches": 5}
     assert trials["normed_graph"].metrics["reported"] == {"batches": 6}  # it warms up for two
+
+
+def test_a_workloads_own_notes_are_the_rows(trials):
+    assert "its images are smaller than the real ones" in trials["remarked"].notes
 
 
 def test_a_model_in_eval_mode_trains_so_and_says_so(trials):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import numpy
 import torch
@@ -46,6 +47,10 @@ def evaluating():
     workload = normed()
     workload.model.eval()
     return workload
+
+
+def remarked():
+    return replace(normed(), notes=["its images are smaller than the real ones"])
 
 
 class Centred(nn.Module):

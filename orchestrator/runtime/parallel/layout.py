@@ -88,6 +88,7 @@ class Layout:
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self.trained_names = [name for name, p in model.named_parameters() if p.requires_grad]
         self.notes = assembly.settle_training_mode(model) if spec.mode == "train" else []
+        self.notes += workload.notes
         # Replicated over "tensor", but seeing only part of the features, sequence or batch.
         self.partial_names: set[str] = set()
         # The experts that only one rank of "tensor" holds.
