@@ -92,9 +92,9 @@ class _Answer:
         if len(results) == 1:
             return f"the result is {own}"
         if best is self._base:
-            settings = self._variants.label(self.row)
+            settings = self._variants.as_typed(self.row)
             return f"keep the baseline{settings and f', {settings}'}: nothing tried beats its {own}"
-        change = self._variants.label(self.row, self._changed) or f"row #{self.row + 1}"
+        change = self._variants.as_typed(self.row, self._changed) or f"row #{self.row + 1}"
         gain = gain_over(results, self._base)
         if gain is None or not self._is_timed:
             before = self._figure(self._base)

@@ -10,7 +10,7 @@ from orchestrator.core.spec import settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
 
-_LONGEST_VALUE = 28
+_LONGEST_VALUE, _LONGEST_IN_A_SENTENCE = 28, 100
 # With more keys than this, a name says only what differs from the baseline.
 _MOST_SPELLED_OUT = 2
 _WORD = re.compile(r'[^\s,"\[\]{}]+')
@@ -50,15 +50,21 @@ class Variants:
         index = next((index for index, trial in enumerate(trials) if trial is baseline), None)
         return cls([settings_of(trial.config, trial.choices) for trial in trials], index)
 
-    def value(self, index: int, key: str) -> str:
+    def value(self, index: int, key: str, longest: int = _LONGEST_VALUE) -> str:
         """Abbreviated if it is long, and empty if this trial has no such key."""
         text = self._texts[key][index]
-        return self._short[key].get(text, text)
+        return self._short[key][text] if len(text) > longest else text
 
-    def label(self, index: int, keys: Iterable[str] | None = None) -> str:
+    def label(
+        self, index: int, keys: Iterable[str] | None = None, longest: int = _LONGEST_VALUE
+    ) -> str:
         """As `KEY=VALUE ...`."""
         present = (key for key in (self.keys if keys is None else keys) if key in self.rows[index])
-        return " ".join(f"{key}={self.value(index, key)}" for key in present)
+        return " ".join(f"{key}={self.value(index, key, longest)}" for key in present)
+
+    def as_typed(self, index: int, keys: Iterable[str] | None = None) -> str:
+        """The label for a sentence that is read without the legend."""
+        return self.label(index, keys, _LONGEST_IN_A_SENTENCE)
 
     def differing(self, index: int, other: int) -> list[str]:
         return [key for key, texts in self._texts.items() if texts[index] != texts[other]]

@@ -57,6 +57,13 @@ def test_the_sentence_has_the_model_the_hardware_the_change_the_gain_and_the_sta
     ]
 
 
+@pytest.mark.parametrize(("seconds", "advice"), [(0.5, "set"), (2, "keep the baseline,")])
+def test_the_sentence_spells_out_a_value_that_the_table_abbreviates(seconds, advice):
+    names = [f"someone/distilbert-base-uncased-finetuned-{data}" for data in ("sst-2", "squad")]
+    rows = [row(0, 1, labels={"model": names[0]}), row(1, seconds, labels={"model": names[1]})]
+    assert f"{advice} model={names[seconds < 1]}:" in formats.document_of(Results(rows)).sentence
+
+
 @pytest.mark.parametrize(
     ("seconds", "spread", "words"),
     [
