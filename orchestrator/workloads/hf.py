@@ -7,32 +7,27 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from orchestrator.core.errors import InvalidTrial, OrchestratorError, suggest
+from orchestrator.core.errors import OrchestratorError, suggest
 from orchestrator.core.trace import HOLLOW
 from orchestrator.core.workload import Workload
 from orchestrator.workloads.hf_checkpoint import Checkpoint
-
-# In order of preference, where the checkpoint does not say. BERT is a causal model too.
-_TASKS = {
-    "seq2seq-lm": ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"),
-    "masked-lm": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"),
-    "causal-lm": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
-    "image-classification": (
-        "AutoModelForImageClassification",
-        "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
-    ),
-}
-_PREDICTED_SHARE = 0.15
-_IGNORED_LABEL = -100
-_USUAL_IMAGE_SIZE = 224
-
-Batch = dict[str, Tensor]
+from orchestrator.workloads.hf_tasks import Batch, Inputs, choose_task
 
 
 def build(
     name: str,
     pretrained: bool,
-    task: Literal["auto", "causal-lm", "masked-lm", "seq2seq-lm", "image-classification"],
+    task: Literal[
+        "auto",
+        "causal-lm",
+        "masked-lm",
+        "seq2seq-lm",
+        "speech-seq2seq",
+        "image-classification",
+        "text-classification",
+        "token-classification",
+        "question-answering",
+    ],
     seq_len: int,
     image_size: int | None,
     config: dict[str, Any],
@@ -40,8 +35,8 @@ def build(
 ) -> Workload:
     transformers = _import_transformers()
     settings = _load_config(transformers, str(name), config)
-    chosen = _choose_task(transformers, settings, task)
-    auto = getattr(transformers, _TASKS[chosen][0])
+    chosen, notes = choose_task(transformers, settings, task)
+    auto = getattr(transformers, f"AutoModelFor{chosen.auto}")
     blank = torch.empty(0).untyped_storage()  # counting and planning need no weights
     pretrained &= blank.device.type != "meta" and not hasattr(blank, HOLLOW)
     init = None
@@ -58,17 +53,21 @@ def build(
     def loss(model: torch.nn.Module, batch: Batch) -> Tensor:
         return model(**batch).loss
 
-    if chosen == "image-classification":
-        return Workload(model, partial(_images, settings, image_size), loss, init=init)
+    inputs = Inputs(settings, seq_len, image_size)
+    batch = partial(chosen.batch, inputs)
+    if not chosen.has_tokens:
+        return Workload(model, batch, loss, init=init, notes=notes)
+    inputs.check_length()
     return Workload(
         model,
-        _token_batches(settings, chosen, seq_len),
+        batch,
         loss,
         tokens_per_sample=seq_len,
         init=init,
         heads=getattr(
             settings, "num_key_value_heads", getattr(settings, "num_attention_heads", None)
         ),
+        notes=notes,
     )
 
 
@@ -111,49 +110,3 @@ def _load_config(transformers: Any, name: str, changes: dict[str, Any]) -> Any:
     if hasattr(settings, "use_cache") and "use_cache" not in changes:
         settings.use_cache = False  # nothing is generated
     return settings
-
-
-def _choose_task(transformers: Any, settings: Any, task: str) -> str:
-    mappings = {name: getattr(transformers, mapping) for name, (_, mapping) in _TASKS.items()}
-    able = {name: m[type(settings)] for name, m in mappings.items() if type(settings) in m}
-    if task == "auto" and able:
-        saved_as = settings.architectures or []
-        matching = [
-            name for name, kind in able.items() if getattr(kind, "__name__", "") in saved_as
-        ]
-        return (matching or list(able))[0]
-    if task not in able:
-        hint = suggest(task, able) if able else f"the tasks are {', '.join(_TASKS)}"
-        raise OrchestratorError(f"workload.task={task} does not fit {settings.model_type}; {hint}")
-    return task
-
-
-def _token_batches(
-    settings: Any, task: str, length: int
-) -> Callable[[int, torch.Generator], Batch]:
-    text = settings.get_text_config()
-    longest = getattr(text, "max_position_embeddings", None)
-    if longest and length > longest:
-        raise InvalidTrial(f"workload.seq_len={length}, but the model has {longest} positions")
-
-    def batch(size: int, rng: torch.Generator) -> Batch:
-        tokens, others = torch.randint(text.vocab_size, (2, size, length), generator=rng)
-        labels = tokens if task == "causal-lm" else others
-        if task == "masked-lm":
-            # The same number in every row, so that each has some and means can be averaged.
-            order = torch.rand(size, length, generator=rng).argsort(dim=1)
-            predicted = order < max(1, round(_PREDICTED_SHARE * length))
-            labels = torch.where(predicted, labels, _IGNORED_LABEL)
-        return {"input_ids": tokens, "labels": labels}
-
-    return batch
-
-
-def _images(settings: Any, side: int | None, size: int, rng: torch.Generator) -> Batch:
-    sides = side or getattr(settings, "image_size", _USUAL_IMAGE_SIZE)
-    height, width = sides if isinstance(sides, list | tuple) else (sides, sides)
-    channels = getattr(settings, "num_channels", 3)
-    return {
-        "pixel_values": torch.randn(size, channels, height, width, generator=rng),
-        "labels": torch.randint(settings.num_labels, (size,), generator=rng),
-    }
