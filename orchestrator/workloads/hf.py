@@ -10,7 +10,7 @@ from torch import Tensor
 from orchestrator.core.errors import OrchestratorError, suggest
 from orchestrator.core.trace import HOLLOW
 from orchestrator.core.workload import Workload
-from orchestrator.workloads.hf_checkpoint import Checkpoint
+from orchestrator.workloads.hf_checkpoint import Checkpoint, untie
 from orchestrator.workloads.hf_tasks import Batch, Inputs, choose_task
 
 
@@ -38,17 +38,19 @@ def build(
     chosen, notes = choose_task(transformers, settings, task)
     auto = getattr(transformers, f"AutoModelFor{chosen.auto}")
     blank = torch.empty(0).untyped_storage()  # counting and planning need no weights
-    pretrained &= blank.device.type != "meta" and not hasattr(blank, HOLLOW)
+    loads = pretrained and blank.device.type != "meta" and not hasattr(blank, HOLLOW)
     init = None
     # Always fp32, whatever the checkpoint's type: `precision` decides the rest.
     if meta:
         with torch.device("meta"):
             model = auto.from_config(settings, dtype=torch.float32)
-        init = _initialiser(model, Checkpoint(str(name), model) if pretrained else None)
-    elif pretrained:
+        init = _initialiser(model, Checkpoint(str(name), model) if loads else None)
+    elif loads:
         model = auto.from_pretrained(str(name), config=settings, dtype=torch.float32).train()
     else:
         model = auto.from_config(settings, dtype=torch.float32)
+    if pretrained and not loads:
+        _untie_as_saved(transformers, str(name), model)
 
     def loss(model: torch.nn.Module, batch: Batch) -> Tensor:
         return model(**batch).loss
@@ -69,6 +71,16 @@ def build(
         ),
         notes=notes,
     )
+
+
+def _untie_as_saved(transformers: Any, name: str, model: Any) -> None:
+    """Some classes, such as T5's, ignore this key, and untie the head only as its weights load."""
+    saved, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    head = model.get_output_embeddings()
+    weight = getattr(head, "weight", None)
+    holders = sum(each is weight for _, each in model.named_parameters(remove_duplicate=False))
+    if saved.get("tie_word_embeddings") is False and holders > 1:
+        untie(head, "weight")
 
 
 def _initialiser(model: Any, checkpoint: Checkpoint | None) -> Callable[[torch.nn.Module], None]:

@@ -1,13 +1,17 @@
 """`workload=hf` measures the model that was saved, or says that it does not."""
 
+import json
 from typing import get_args, get_type_hints
 
 import pytest
 import torch
 import transformers as t
+from safetensors.torch import save_file
 
+import orchestrator
 from orchestrator import OrchestratorError, Workload
 from orchestrator.core.errors import InvalidTrial
+from orchestrator.runtime.model.materialize import Materializer
 from orchestrator.workloads import hf
 from orchestrator.workloads.hf_tasks import TASKS
 
@@ -88,6 +92,41 @@ def test_a_transcript_longer_than_whisper_takes_is_invalid(tmp_path):
     saved(tmp_path, *SAVED["whisper"])
     with pytest.raises(InvalidTrial, match="seq_len=9, but the model has 8 positions"):
         built(tmp_path, seq_len=9)
+
+
+T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+
+
+def save_as_flan_t5(folder, *, head_differs=True):
+    """Its config unties the head, and its file has the embedding under each of its names."""
+    model = saved(folder, t.T5ForConditionalGeneration, T5 | {"decoder_start_token_id": 0})
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    if head_differs:
+        weights["lm_head.weight"].normal_()
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return t.T5ForConditionalGeneration.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("head_differs", [True, False])
+def test_on_meta_weights_are_tied_as_from_pretrained_ties_them(tmp_path, head_differs):
+    theirs = save_as_flan_t5(tmp_path, head_differs=head_differs)
+    assert (theirs.lm_head.weight is theirs.shared.weight) is not head_differs
+    workload = hf.build(str(tmp_path), True, "auto", 8, None, {}, meta=True)
+    model = workload.model
+    Materializer(model, workload.init, 0, torch.device("cpu")).fill(model.modules())
+    expected = dict(theirs.named_parameters())
+    torch.testing.assert_close(dict(model.named_parameters()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_a_plan_counts_the_head_that_loading_would_untie(tmp_path, meta):
+    theirs = save_as_flan_t5(tmp_path / "flan")
+    (tmp_path / "flan/model.safetensors").unlink()
+    model = [f"workload.name={tmp_path}/flan", f"workload.meta={meta}", "workload.seq_len=8"]
+    (row,) = orchestrator.plan(["workload=hf", *model, "device=cpu"], quiet=True)
+    assert row.metrics["parameters"] == theirs.num_parameters()
 
 
 @pytest.mark.parametrize("notes", ["one string", [1]])
