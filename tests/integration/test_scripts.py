@@ -44,6 +44,7 @@ CASES = {
     "reads": scripted("reads", capture="graph"),
     **{case: scripted(case) for case in ("saves", "never", "short", "waits", "raises", "exits")},
     "spawns": scripted("spawns"),
+    **{case: scripted(case, capture="graph") for case in ("long_twice", "long_once")},
 }
 
 
@@ -79,6 +80,19 @@ def test_evaluation_and_logging_are_no_part_of_a_step(rows):
     # The first layer's input needs no gradient.
     assert metrics["model_flops_per_step"] == 2 * 6 * (2 * 8 * 16 + 3 * 16 * 4)
     assert metrics["parameter_bytes"] == 4 * metrics["parameters"] == 4 * (9 * 16 + 17 * 4)
+
+
+def test_a_step_that_captures_is_replaced_by_one_of_its_size(rows):
+    trial = rows["long_twice"]
+    # Steps 5 to 8 have 6, 48, 6 and 6 rows.
+    assert trial.metrics["model_flops_per_step"] == 2 * 66 / 4 * (2 * 8 * 16 + 3 * 16 * 4)
+    assert not any("its timed batches" in note for note in trial.notes)
+
+
+def test_a_script_that_ends_with_no_such_step_keeps_its_row_and_says_so(rows):
+    trial = rows["long_once"]
+    assert (trial.status, trial.verified) == ("ok", True), trial.error
+    assert any("its timed batches are 64% smaller" in note for note in trial.notes)  # 24 for 66
 
 
 def test_samples_are_counted_along_the_batchs_dimension(rows):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 case = sys.argv[1]
 LOADING, FORWARD, LOGGING, EVALUATION = 0.01, 0.02, 0.03, 0.04
+LONG_BATCHES = {"long_twice": (6, 14), "long_once": (6,)}
 
 
 def pause(seconds):
@@ -66,6 +67,8 @@ def main():
     held_out = DataLoader(rows, 12)
     for step, x in enumerate(DataLoader(rows, 6)):
         optimizer.zero_grad()
+        if step in LONG_BATCHES.get(case, ()):
+            x = x.repeat(8, 1)
         model(x).square().mean().backward()
         if case != "never":
             optimizer.step()
@@ -76,7 +79,7 @@ def main():
             model.train()
         if case == "raises" and step == 2:
             raise ValueError("bad batch")
-        if case == "short" and step == 3:
+        if (case, step) in (("short", 3), ("long_once", 11)):
             break
         if case == "saves":
             shutil.rmtree("kept/older", ignore_errors=True)

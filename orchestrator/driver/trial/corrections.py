@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.core.options import COMPILE
+from orchestrator.core.options import COMPILE, EAGER
 from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
 
@@ -52,6 +52,14 @@ CORRECTIONS = (
     Correction(
         lambda spec, trial: spec.sharded and (trial.status != "ok" or spec.degree("pipeline") > 1),
         "it is from a version that laid out fewer models, and divided a pipeline by count",
+    ),
+    Correction(
+        lambda spec, trial: (
+            spec.kind == "script"
+            and spec.capture_mode is not EAGER
+            and any("inputs vary in size" in note for note in trial.notes)
+        ),
+        "it is from a version that timed a captured script on batches of other sizes",
     ),
 )
 

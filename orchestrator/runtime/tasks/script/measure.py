@@ -24,6 +24,7 @@ from orchestrator.runtime.instruments.step_flops import uncounted_note
 from orchestrator.runtime.script.settings import Settings
 from orchestrator.runtime.tasks.script import census
 from orchestrator.runtime.tasks.script.losses import Losses
+from orchestrator.runtime.tasks.script.timed_steps import Seen, TimedSteps
 from orchestrator.runtime.tasks.script.timeline import Event, Timeline, Training
 
 # The first, the counted one, the one that captures, the weighed one, and one to settle.
@@ -45,6 +46,7 @@ class Measurement:
         self.steps_needed = self._curve_steps
         if self._is_first and task.spec.profile:
             self.steps_needed += PROFILED_STEPS
+        self._choice = TimedSteps(task.spec.measure.steps)
         self._timed: list[int] = []
         self._capturing: list[int] = []
         self._captures = 0
@@ -67,28 +69,13 @@ class Measurement:
         while settings.steps < self._warmup:
             yield from self._plain()
         settings.checks = False
-        limit = settings.steps + _MOST_TRIES * spec.measure.steps
-        # Ranks agree only between rounds, since that would add to a step.
-        while missing := -distributed.all_min(len(self._timed) - spec.measure.steps, self._device):
-            if settings.steps + missing > limit:
-                raise InvalidTrial(
-                    f"capture={spec.capture_mode.name} was still capturing or compiling in "
-                    f"{len(self._capturing)} of the script's first {settings.steps} steps; pad the "
-                    "batches to fewer shapes, or use capture=harvest"
-                )
-            first = settings.steps
-            clean = []
-            for _ in range(missing):
-                yield
-                clean.append(not self._has_captured())
-            agreed = map(all, zip(*distributed.gathered(clean), strict=True))
-            self._timed += [first + index for index, is_clean in enumerate(agreed) if is_clean]
+        yield from self._timing()
         settings.checks = True
         if self._is_first and spec.profile:
             self._operators = yield from profiling(self._device)
 
     def take_what_there_is(self) -> None:
-        """For a real job that has ended before it was measured in full."""
+        """For a real job that has ended before it had enough timed steps."""
         steps = range(min(self._warmup, self._settings.steps - 1), self._settings.steps)
         self._timed = [step for step in steps if step and step not in self._capturing]
 
@@ -118,6 +105,9 @@ class Measurement:
             )
         if len(timed) < spec.measure.steps:
             notes.append(f"the script ended after {units.several(len(timed), 'timed step')}")
+        elif spec.profile and self._is_first and self._operators is None:
+            notes.append("the script ended before it was profiled")
+        notes += self._choice.notes()
         waits = [times[e.end] - times[e.start] for s in timed for e in s if training.is_input(e)]
         spent = (seconds(timeline.steps[number]) - typical for number in self._capturing if number)
         return ScriptReport(
@@ -146,6 +136,31 @@ class Measurement:
 
     def _model(self) -> torch.nn.Module:
         return torch.nn.ModuleList(self._timeline.modules)
+
+    def _timing(self) -> Stepping[None]:
+        settings, choice = self._settings, self._choice
+        limit = settings.steps + _MOST_TRIES * self._spec.measure.steps
+        distributed.barrier(self._device)
+        while count := min(choice.wanted, limit - settings.steps):
+            if settings.steps + choice.missing > limit:
+                break
+            numbers, captured = range(settings.steps, settings.steps + count), []
+            for _ in numbers:
+                yield
+                captured.append(self._has_captured())
+            # Ranks agree only between rounds, since that would add to a step.
+            sizes = [census.input_size(self._timeline.steps[number]) for number in numbers]
+            by_rank = distributed.gathered(list(zip(sizes, captured, strict=True)))
+            for number, *ranks in zip(numbers, *by_rank, strict=True):
+                choice.seen.append(Seen(number, max(s for s, _ in ranks), any(c for _, c in ranks)))
+            self._timed = [] if choice.missing else choice.numbers
+            distributed.barrier(self._device)
+        if choice.missing:
+            raise InvalidTrial(
+                f"capture={self._spec.capture_mode.name} was still capturing or compiling in "
+                f"{len(self._capturing)} of the script's first {settings.steps} steps; pad the "
+                "batches to fewer shapes, or use capture=harvest"
+            )
 
     def _plain(self) -> Stepping[None]:
         yield

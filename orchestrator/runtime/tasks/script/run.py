@@ -88,8 +88,9 @@ class ScriptRun:
                 self._fail(error)
         if self._is_real:
             run_exit_handlers()
-        if self._is_real and self._report is None and isinstance(self._task, Measurement):
-            self._task.take_what_there_is()
+        if self._report is None and isinstance(self._task, Measurement):
+            if self._is_real and not self._task.has_timed_steps:
+                self._task.take_what_there_is()
             try:
                 if self._task.has_timed_steps:
                     self._make_report()
