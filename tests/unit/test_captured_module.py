@@ -1,6 +1,8 @@
 """A module replayed behind one autograd node, and a replayed update, against plain autograd."""
 
 import copy
+from collections import UserDict, deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +82,65 @@ def test_several_calls_may_come_before_their_backward_passes(device, compiled):
         return [x.grad for x in inputs]
 
     assert_as_plain(Heads, loop, device, compiled)
+
+
+class Writing(nn.Linear):
+    def __init__(self, write):
+        super().__init__(4, 4)
+        self.write = write
+
+    def forward(self, x, held):
+        return self.write(held, super().forward(x))
+
+
+def into_a_dict(held, y):
+    held["x"], held["new"] = held["x"] * y, y.sin() + held.pop("gone")
+    return held
+
+
+def into_an_object(held, y):
+    held.x, held.new = held.x * y, y.sin() + held.gone
+    del held.gone
+
+
+def into_a_nested_list(held, y):
+    held["inner"].append(held["inner"].pop(0) * y)
+    return y.sum()
+
+
+# How to hold two tensors, what the module does to that, and what the script reads from it.
+WRITES = {
+    "dict": (dict, into_a_dict, dict),
+    "tokenizer's": (UserDict, into_a_dict, dict),
+    "object": (SimpleNamespace, into_an_object, vars),
+    "list": (
+        lambda x, gone: {"inner": [x, gone]},
+        into_a_nested_list,
+        lambda held: dict(enumerate(held["inner"])),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_what_a_module_writes_into_its_inputs_reaches_the_script(name):
+    hold, write, read = WRITES[name]
+
+    def loop(call, model, step):
+        held = hold(x=torch.randn(3, 4), gone=torch.randn(3, 4))
+        call(torch.randn(3, 4), held=held)
+        sum(tensor.square().mean() for tensor in read(held).values()).backward()
+        return read(held)
+
+    assert_as_plain(lambda: Writing(write), loop)
+
+
+@pytest.mark.parametrize(
+    ("held", "cause"),
+    [([], "puts a tensor into a container"), (deque([torch.ones(1)]), "changes the deque")],
+)
+def test_a_write_that_cannot_be_repeated_is_refused(held, cause):
+    with pytest.raises(Hazard, match=cause):
+        replayed(Writing(lambda held, y: held.append(y)))(torch.randn(3, 4), held)
 
 
 class Repeated(nn.Module):

@@ -35,6 +35,10 @@ class Tree:
             self._root, self.structure, tensors, iter(self.values if values is None else values)
         )
 
+    def containers(self) -> list[Any]:
+        """Those that hold a tensor, in an order that depends only on the structure."""
+        return list(_containers(self._root, self.structure))
+
     def _visit(self, node: Any, parents: tuple[int, ...]) -> Any:
         if isinstance(node, Tensor):
             position = self._positions.setdefault(id(node), len(self.tensors))
@@ -43,7 +47,7 @@ class Tree:
             return position
         start = len(self.values)
         if not isinstance(node, _NEVER_OPENED) and id(node) not in parents:
-            children, parents = _children(node), (*parents, id(node))
+            children, parents = children_of(node), (*parents, id(node))
             parts = [self._visit(child, parents) for child in children.values()]
             if parts.count(None) < len(parts):
                 return type(node), tuple(children), tuple(parts)
@@ -65,7 +69,7 @@ def shapes_of(batch: Any) -> Hashable:
     return tuple(tensor.shape for tensor in Tree(batch).tensors)
 
 
-def _children(node: Any) -> dict[Any, Any]:
+def children_of(node: Any) -> dict[Any, Any]:
     # By its real type, since a stand-in for a value claims that value's class.
     if issubclass(type(node), dict):
         return node
@@ -78,6 +82,14 @@ def _children(node: Any) -> dict[Any, Any]:
     # A weak reference points back at the owner, whose `__copy__` renews it.
     attributes = (own or {}) | (slots or {})
     return {key: value for key, value in attributes.items() if type(value) is not weakref.ref}
+
+
+def _containers(node: Any, structure: Any) -> Iterator[Any]:
+    if isinstance(structure, tuple):
+        yield node
+        (_, keys, parts), children = structure, children_of(node)
+        for key, part in zip(keys, parts, strict=True):
+            yield from _containers(children[key], part)
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:
@@ -93,7 +105,7 @@ def _rebuild(node: Any, structure: Any, tensors: Sequence[Tensor], values: Itera
     registered = is_pytree_node(node) and not isinstance(node, dict | list)
     if not (registered or isinstance(node, tuple)):
         node = copy.copy(node)
-    children = _children(node)
+    children = children_of(node)
     new = [
         _rebuild(children[key], part, tensors, values)
         for key, part in zip(keys, parts, strict=True)

@@ -32,6 +32,7 @@ from orchestrator.runtime.capture.recording.hazards import Hazard
 from orchestrator.runtime.capture.recording.recording import Made, Recording
 from orchestrator.runtime.capture.recording.rehearsal import Rehearsal
 from orchestrator.runtime.capture.recording.watch import Slot
+from orchestrator.runtime.script.input_writes import InputWrites, repeat_writes
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 # Weight norm, spectral norm and pruning compute an attribute anew from these before each call.
@@ -71,7 +72,10 @@ class CapturedModule:
             raise Hazard("it is given a tensor on another device than its weights")
         with torch.no_grad():
             form, tensors = replays.run(self._both_passes, given)
-        return replays.passes[form].joined_to_autograd(tensors, given.tensors)
+        output, writes = replays.passes[form].joined_to_autograd(tensors, given.tensors)
+        if writes:
+            repeat_writes(writes, given)
+        return output
 
     def _both_passes(self, call: Any) -> tuple[Any, list[Tensor], list[Tensor], _Layout]:
         given, kind = Tree(call), self._graphs.device.type
@@ -80,8 +84,9 @@ class CapturedModule:
             # The next call refills the given ones, perhaps before this call's backward.
             copies = [tensor.clone() for tensor in given.tensors]
             args, kwargs = given.rebuilt(copies)
+            writes = InputWrites(Tree((args, kwargs)))
             with _casting_anew(kind):
-                output = self._call(*args, **kwargs)
+                output = self._call(*args, **kwargs), writes.found()
             if any(map(write_count, copies)):
                 raise Hazard("it changes its input in place")
             outputs = Tree(output).tensors
