@@ -44,6 +44,10 @@ CASES = {
     "reads": scripted("reads", capture="graph"),
     **{case: scripted(case) for case in ("saves", "never", "short", "waits", "raises", "exits")},
     "spawns": scripted("spawns"),
+    **{
+        case: {"workload": script(f"python collated.py {case}"), "capture": capture}
+        for case, capture in {"joined": "eager", "pairs": "eager", "features": "graph"}.items()
+    },
     **{case: scripted(case, capture="graph") for case in ("long_twice", "long_once")},
 }
 
@@ -93,6 +97,20 @@ def test_a_script_that_ends_with_no_such_step_keeps_its_row_and_says_so(rows):
     trial = rows["long_once"]
     assert (trial.status, trial.verified) == ("ok", True), trial.error
     assert any("its timed batches are 64% smaller" in note for note in trial.notes)  # 24 for 66
+
+
+@pytest.mark.parametrize("name", ["joined", "pairs", "features"])
+def test_samples_are_the_loaders_however_they_are_collated(rows, name):
+    assert rows[name].status == "ok", rows[name].error
+    assert rows[name].metrics["samples_per_step"] == 3
+
+
+def test_outputs_that_a_model_adds_to_its_inputs_are_no_inputs(rows):
+    trial = rows["features"]
+    assert (trial.verified, trial.capture_used) == (True, "graph")
+    # 15 tokens pass one 8 x 4 layer, forward and twice backward.
+    assert trial.metrics["model_flops_per_step"] == 3 * 2 * 15 * 8 * 4
+    assert not any("vary in size" in note for note in trial.notes)
 
 
 def test_samples_are_counted_along_the_batchs_dimension(rows):

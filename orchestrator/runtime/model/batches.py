@@ -20,6 +20,14 @@ def samples_in(batch: Any) -> int | None:
     return lengths.most_common(1)[0][0] if lengths else None
 
 
+def texts_in_one_row(batch: Any) -> int | None:
+    """A collator that joins texts in place of padding them starts each one's positions anew."""
+    positions = _field(batch, "position_ids")
+    if isinstance(positions, Tensor) and positions.dim() == 2 and len(positions) == 1:
+        return 1 + int((positions.diff() <= 0).sum())
+    return None
+
+
 def tokens_in(batch: Any, *, guess: bool) -> int | None:
     """Without padding, by a tokenizer's names. `guess` takes any first table of whole numbers."""
     words, mask = (_field(batch, name) for name in ("input_ids", "attention_mask"))

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from orchestrator.host.patching import replaced
 from orchestrator.runtime.backend.torch_private import (
@@ -177,7 +177,7 @@ class Loop:
         def started(loader: DataLoader[Any]) -> Any:
             self.settings.apply_to_loader(loader)
             observer = self.observer or _NO_ONE
-            source = Source(id(loader.dataset), loader.batch_size, next(numbers))
+            source = Source(id(loader.dataset), _batch_size_of(loader), next(numbers))
             iterator = observer.fetch(source, partial(start, loader), is_batch=False)
             self._sources[iterator] = source
             return iterator
@@ -198,6 +198,13 @@ def _observed(closure: Callable[[], Any], observer: Observer, optimizer: Optimiz
     loss = closure()
     observer.before_update(optimizer)
     return loss
+
+
+def _batch_size_of(loader: DataLoader[Any]) -> int | None:
+    """Accelerate builds a new loader around the batch sampler, which then alone has the size."""
+    sampler = loader.batch_sampler
+    size = getattr(sampler, "batch_size", None) if isinstance(sampler, BatchSampler) else None
+    return size if isinstance(size, int) else loader.batch_size
 
 
 def _is_a_model(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.backend.device import Clock, device_at
 from orchestrator.runtime.backend.trees import Tree
-from orchestrator.runtime.model.batches import samples_in
+from orchestrator.runtime.model.batches import samples_in, texts_in_one_row
 from orchestrator.runtime.script.loop import Observer, Source
 
 # An output that backward reaches is nearly always among the first few.
@@ -69,21 +69,20 @@ class Timeline(Observer):
     def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if module not in self.modules:
             self._meet(module, (args, kwargs))
+        # Before the call, which may add its outputs to a dict among its inputs.
+        shapes, tokens = _inputs(args, kwargs) if torch.is_grad_enabled() else ((), None)
         start, output = self._mark(), run(*args, **kwargs)
-        event = Event("call", module, start, self._mark(), False, not module.training)
+        evaluates = not module.training
+        event = Event("call", module, start, self._mark(), False, evaluates, shapes, tokens)
         self.steps[-1].append(event)
         if not torch.is_grad_enabled():
             return output
-        # The usual case first: a model's forward leaves the caches cold, and all here is slow.
-        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-            event.shapes = (args[0].shape,)
-        else:
-            event.shapes = tuple(tensor.shape for tensor in Tree((args, kwargs)).tensors)
-            event.tokens = {k: kwargs[k] for k in ("input_ids", "attention_mask") if k in kwargs}
         if type(output) is Tensor:
             nodes = [output.grad_fn] if output.requires_grad else []
         else:
-            nodes = [t.grad_fn for t in Tree(output).tensors if t.requires_grad][:_OUTPUTS_WATCHED]
+            # A module that returns nothing has put its outputs among its inputs.
+            outputs = Tree((args, kwargs) if output is None else output).tensors
+            nodes = [t.grad_fn for t in outputs if t.requires_grad][:_OUTPUTS_WATCHED]
         if nodes:
             # A hook costs a small model 2% of its step, so a lone call before backward gets none.
             if self._lone_call:
@@ -221,11 +220,22 @@ class Training:
         return event.kind == "call" and event.subject in self._helpers - {trained}
 
 
+def _inputs(args: Any, kwargs: Any) -> tuple[tuple[torch.Size, ...], dict[str, Any] | None]:
+    """Their shapes, and those that tell the tokens."""
+    # The usual case first: a step leaves the caches cold, and all here is slow.
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+        return (args[0].shape,), None
+    shapes = tuple(tensor.shape for tensor in Tree((args, kwargs)).tensors)
+    return shapes, {key: kwargs[key] for key in ("input_ids", "attention_mask") if key in kwargs}
+
+
 def _samples_of(batch: Any, size: int | None) -> int:
     """A batch may have its samples in any dimension, and an epoch's last may be short."""
     if size and any(size in tensor.shape for tensor in Tree(batch).tensors):
         return size
     counted = samples_in(batch)
+    if size and counted == 1:
+        counted = texts_in_one_row(batch) or 1
     if size and (not counted or counted > size):
         return size
     return counted or 0
