@@ -12,7 +12,7 @@ from statistics import median
 from common import check, finish, scratch
 
 import orchestrator
-from orchestrator.core.spec import settings_of
+from orchestrator.core.settings import settings_of
 
 # Layers, width and heads.
 SHAPES = {

@@ -16,7 +16,7 @@ from common import HERE, check, finish, scratch
 from harness.replay import Replay, grid_of, real_traces, run_campaign
 
 import orchestrator
-from orchestrator.core.spec import settings_of
+from orchestrator.core.settings import settings_of
 from orchestrator.driver.search.tune.search import Search
 
 SEEDS, WITHIN, PART = 20, 0.03, 8

@@ -13,8 +13,9 @@ from orchestrator.config.python_values import written
 from orchestrator.config.schema import PlanSettings
 from orchestrator.core import gpus, hardware
 from orchestrator.core.errors import ConfigError
+from orchestrator.core.settings import settings_of
 from orchestrator.core.space import Settings
-from orchestrator.core.spec import Point, settings_of
+from orchestrator.core.spec import Point
 from orchestrator.core.study import Study
 from orchestrator.driver.plan.calibration import calibrated
 from orchestrator.driver.plan.estimate import Target

@@ -15,7 +15,7 @@ from orchestrator.config.files import read_mapping
 from orchestrator.config.grid import Grid, build_grid
 from orchestrator.config.python_values import Overrides, lines_for, written
 from orchestrator.core.errors import ConfigError
-from orchestrator.core.spec import digest, flatten
+from orchestrator.core.settings import digest, flatten
 from orchestrator.core.workload import Workload
 from orchestrator.driver.store import results_folder
 from orchestrator.driver.store.object_store import is_uri

@@ -15,7 +15,7 @@ import orchestrator
 from orchestrator.cli import main
 from orchestrator.config.composer import composer
 from orchestrator.config.grid import build_grid
-from orchestrator.core.spec import flatten
+from orchestrator.core.settings import flatten
 
 COMMANDS = ["", "report", "compare", "submit", "job"]
 REQUIRED = {

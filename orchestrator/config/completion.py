@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from orchestrator.config.composer import Composer
 from orchestrator.config.schema import Config
 from orchestrator.core.rules import rules_of
-from orchestrator.core.spec import flatten
+from orchestrator.core.settings import flatten
 
 
 def completions(composer: Composer, line: str, commands: Iterable[str]) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from orchestrator.core.errors import ConfigError, OrchestratorError, suggest
 from orchestrator.core.rules import setting
-from orchestrator.core.spec import Spec, flatten
+from orchestrator.core.settings import flatten
+from orchestrator.core.spec import Spec
 
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.]*\})\}|\{([A-Za-z_][\w.]*)\}")
 _FROM_THE_LAUNCH = ("rank", "local_rank", "master_addr", "master_port")

@@ -11,7 +11,8 @@ from typing import Any, Self
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.program import filled
 from orchestrator.core.rules import setting
-from orchestrator.core.spec import Spec, flatten
+from orchestrator.core.settings import flatten
+from orchestrator.core.spec import Spec
 
 # The variable that names a file, in which a Hydra job leaves its result.
 RETURNED = "ORCHESTRATOR_RETURNED"

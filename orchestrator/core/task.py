@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
-from orchestrator.core.spec import Spec, digest
+from orchestrator.core.settings import digest
+from orchestrator.core.spec import Spec
 
 Status = Literal["ok", "invalid", "oom", "mismatch", "timeout", "unschedulable", "lost", "error"]
 

@@ -10,7 +10,8 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from orchestrator.core.spec import Spec, digest, flatten
+from orchestrator.core.settings import digest, flatten
+from orchestrator.core.spec import Spec
 from orchestrator.host import modules
 from orchestrator.host.shipping import holds_no_input, is_left_behind
 

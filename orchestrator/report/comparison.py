@@ -8,7 +8,8 @@ from typing import Any
 from orchestrator.core import stats, units
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import CPU
-from orchestrator.core.spec import Spec, digest, flatten, settings_of, without_later_defaults
+from orchestrator.core.settings import digest, flatten, settings_of
+from orchestrator.core.spec import Spec, without_later_defaults
 from orchestrator.core.trial import Trial
 from orchestrator.report import drift, labels
 from orchestrator.report.variants import Variants

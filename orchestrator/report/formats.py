@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.core import json_rows
 from orchestrator.core.module_tree import ModuleTree
 from orchestrator.core.results import Ranked
-from orchestrator.core.spec import flatten, settings_of
+from orchestrator.core.settings import flatten, settings_of
 from orchestrator.core.units import printable
 from orchestrator.report import labels, terminal
 from orchestrator.report.answer import sweep_document

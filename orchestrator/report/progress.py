@@ -16,7 +16,8 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.core import units
-from orchestrator.core.spec import Point, settings_of
+from orchestrator.core.settings import settings_of
+from orchestrator.core.spec import Point
 from orchestrator.core.task import Finished, Placed, Task, Waiting
 from orchestrator.core.trial import Trial
 from orchestrator.host.redaction import redact

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.results import Ranked
-from orchestrator.core.spec import digest, flatten, settings_of
+from orchestrator.core.settings import digest, flatten, settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.host.patching import updated
 from orchestrator.host.redaction import redact

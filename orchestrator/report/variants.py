@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.core import units
-from orchestrator.core.spec import settings_of
+from orchestrator.core.settings import settings_of
 from orchestrator.core.trial import Trial
 from orchestrator.report import labels
 

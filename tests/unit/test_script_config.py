@@ -12,7 +12,7 @@ from orchestrator.config.composer import composer
 from orchestrator.config.grid import build_grid
 from orchestrator.config.python_values import lines_of, naming
 from orchestrator.core.script import TrainingScript
-from orchestrator.core.spec import settings_of
+from orchestrator.core.settings import settings_of
 from orchestrator.runtime.model.targets import call_target
 
 

@@ -18,7 +18,8 @@ from orchestrator.cluster.node.processes import ForkServer, RankProcess, memory_
 from orchestrator.cluster.node.supervise import supervise
 from orchestrator.cluster.node.workspace import Share, Workspace
 from orchestrator.cluster.ray.placement import Node
-from orchestrator.core.spec import Spec, digest
+from orchestrator.core.settings import digest
+from orchestrator.core.spec import Spec
 from orchestrator.core.task import Launch, Outcome
 from orchestrator.host import machine, shipping
 

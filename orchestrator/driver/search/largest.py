@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from orchestrator.core.errors import ConfigError, suggest
+from orchestrator.core.settings import settings_of
 from orchestrator.core.space import Settings, Space
-from orchestrator.core.spec import Point, settings_of
+from orchestrator.core.spec import Point
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.scheduler import Script

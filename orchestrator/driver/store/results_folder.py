@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from orchestrator.core import json_rows
 from orchestrator.core.errors import ConfigError, StoreError
-from orchestrator.core.spec import digest
+from orchestrator.core.settings import digest
 from orchestrator.core.study import Study
 from orchestrator.core.trial import Trial
 from orchestrator.host import fingerprints

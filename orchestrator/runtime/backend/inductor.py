@@ -16,7 +16,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from orchestrator.core.errors import ConfigError, OrchestratorError
-from orchestrator.core.spec import digest
+from orchestrator.core.settings import digest
 from orchestrator.host import cache as cache_care
 from orchestrator.host.fingerprints import fingerprint
 from orchestrator.host.machine import cache_folder, cpu_name

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from orchestrator.core import gpus
 from orchestrator.core.options import Precision
 from orchestrator.core.reports import Peak
-from orchestrator.core.spec import Spec, digest
+from orchestrator.core.settings import digest
+from orchestrator.core.spec import Spec
 from orchestrator.host.machine import cache_folder
 from orchestrator.runtime.backend.device import device_at, is_accelerator, synchronize
 from orchestrator.runtime.model.precision import dtype_of

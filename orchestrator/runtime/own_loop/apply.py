@@ -11,7 +11,8 @@ import torch
 from orchestrator.core.errors import ConfigError
 from orchestrator.core.options import EAGER, FP32
 from orchestrator.core.script import APPLIED, Invocation, TrainingScript
-from orchestrator.core.spec import Spec, flatten
+from orchestrator.core.settings import flatten
+from orchestrator.core.spec import Spec
 from orchestrator.core.units import printable
 from orchestrator.runtime.backend import inductor
 from orchestrator.runtime.script.loop import Loop

@@ -9,7 +9,8 @@ from orchestrator.core import gpus
 from orchestrator.core.errors import InvalidTrial
 from orchestrator.core.hardware import Hardware, of_cpu, of_gpu
 from orchestrator.core.options import CPU
-from orchestrator.core.spec import Spec, flatten
+from orchestrator.core.settings import flatten
+from orchestrator.core.spec import Spec
 from orchestrator.core.task import Task, Tracing
 from orchestrator.driver.campaign import Campaign
 from orchestrator.driver.plan.estimate import Target, step_of

@@ -12,8 +12,9 @@ from typing import Any
 
 from orchestrator.core.errors import ConfigError, suggest
 from orchestrator.core.options import FUSED
+from orchestrator.core.settings import settings_of
 from orchestrator.core.space import Place, Space
-from orchestrator.core.spec import Point, Spec, settings_of
+from orchestrator.core.spec import Point, Spec
 from orchestrator.core.study import metric_of
 from orchestrator.core.trial import Trial
 from orchestrator.driver.campaign import Campaign
