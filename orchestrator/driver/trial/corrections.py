@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.core.options import COMPILE, EAGER
+from orchestrator.core.options import COMPILE
 from orchestrator.core.spec import Spec
 from orchestrator.core.trial import Trial
 
@@ -54,12 +54,8 @@ CORRECTIONS = (
         "it is from a version that laid out fewer models, and divided a pipeline by count",
     ),
     Correction(
-        lambda spec, trial: (
-            spec.kind == "script"
-            and spec.capture_mode is not EAGER
-            and any("inputs vary in size" in note for note in trial.notes)
-        ),
-        "it is from a version that timed a captured script on batches of other sizes",
+        lambda spec, _: spec.kind == "script",
+        "it is from a version that could miscount a script's samples, and time other batches",
     ),
 )
 
