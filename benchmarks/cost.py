@@ -34,9 +34,22 @@ def one_more_of_ours(folder, verify, key="seed"):
     return seconds_a_trial(orchestrator.sweep(overrides, quiet=True))
 
 
+def printed_seconds(*command):
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return list(map(float, re.findall(r"^seconds (\S+)", output, re.MULTILINE)))
+
+
 def one_more_of_ray_trains():
-    output = subprocess.run([*RAY_TRAIN, "4"], capture_output=True, text=True, check=True).stdout
-    return median(map(float, re.findall(r"^seconds (\S+)", output, re.MULTILINE)[1:]))
+    return median(printed_seconds(*RAY_TRAIN, "4")[1:])
+
+
+def bare_runs():
+    """What no way of launching a verified trial could save."""
+    overrides = [*TRIAL, f"seed=range({TRIALS})"]
+    return sum(
+        median(printed_seconds(*TORCHRUN, "bare_runs.py", side, *overrides))
+        for side in ("trial", "reference")
+    )
 
 
 def cold_start(folder):
@@ -58,6 +71,7 @@ if __name__ == "__main__":
             finish()
         ours, verified = (one_more_of_ours(folder, verify) for verify in (False, True))
         sharing = one_more_of_ours(folder, True, "labels.copy")
+        bare = bare_runs()
         peers = {
             "torchrun": median(wall(*TORCHRUN, "torchrun_trial.py") for _ in range(3)),
             "Ray Train": one_more_of_ray_trains(),
@@ -67,6 +81,7 @@ if __name__ == "__main__":
         ]
     print(f"      one more trial: {ours:.3f} s, or {verified:.3f} s verified")
     print(f"      verified against a reference that the trials share: {sharing:.3f} s")
+    print(f"      its runs alone: {bare:.3f} s, or 1/{peers['torchrun'] / bare:.0f} of torchrun's")
     for name, seconds in peers.items():
         print(f"      {name}: {seconds:.2f} s, or {seconds / verified:.3g} times ours verified")
         check(f"{name} / ours", seconds / ours, at_least=20)
