@@ -21,6 +21,7 @@ FAULTY = {
     "gradient": planted("gradient", world_size=2),
     "gradient_in_bf16": planted("gradient", world_size=2, precision="bf16"),
 }
+SLOW_IN_PYTHON = model("known.slow_in_python")
 CORRECT = {
     "shared_a": planted("none", precision="bf16", world_size=2),
     "shared_b": planted("none", world_size=2),
@@ -48,7 +49,7 @@ CORRECT = {
         "capture": "graph",
         "world_size": 2,
     },
-    "fused": {"workload": "mlp", "capture": "fused", "measure": {"repeats": 2}},
+    "fused": {"workload": SLOW_IN_PYTHON, "capture": "fused", "measure": {"repeats": 2}},
     "compile": {"workload": "mlp", "capture": "compile", "world_size": 2},
 }
 
@@ -63,7 +64,7 @@ def trials(module_folder):
         "plain_dropout": {"workload": DROPOUT},
         "plain_padded": {**CORRECT["padded"], "capture": "eager", "measure": {"warmup": 2}},
         "ever_new": {"workload": model("brought.ever_new_shapes"), "capture": "graph"},
-        "plain": {"workload": "mlp", "measure": {"repeats": 2}},
+        "plain": {"workload": SLOW_IN_PYTHON, "measure": {"repeats": 2}},
     }
     return run_cases(others | FAULTY | CORRECT, "ray.num_cpus=2")
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import Workload
+from orchestrator.workloads import mlp
 
 MIB = 2**20
 
@@ -93,6 +94,13 @@ def loaded() -> Workload:
     rows = torch.arange(64.0)[:, None] / 64
     loader = DataLoader(TensorDataset(rows), batch_size=3, num_workers=2)
     return Workload(nn.Linear(1, 1), loss=lambda m, b: m(b[0]).square().mean(), data=loader)
+
+
+def slow_in_python() -> Workload:
+    """A replay runs no Python, so it is the faster one however busy the machine is."""
+    workload = mlp.build(64, 2, 10)
+    workload.model.register_forward_pre_hook(lambda *_: time.sleep(0.1))
+    return workload
 
 
 def ragged() -> Workload:
