@@ -55,8 +55,11 @@ class Checkpoint:
         """As `from_pretrained` does. T5's class ties its head, and Flan-T5 has one of its own."""
         for names in _aliases(self._model):
             stored = [(name, key) for name in names if (key := self._key_of(name))]
+            if len(stored) < 2:
+                continue
+            first = self._read(stored[0][1])
             for name, key in stored[1:]:
-                if not torch.equal(self._read(key), self._read(stored[0][1])):
+                if not torch.equal(self._read(key), first):
                     path, _, attribute = name.rpartition(".")
                     untie(self._model.get_submodule(path), attribute)
 
