@@ -84,6 +84,13 @@ def children_of(node: Any) -> dict[Any, Any]:
     return {key: value for key, value in attributes.items() if type(value) is not weakref.ref}
 
 
+def set_child(node: Any, key: Any, child: Any) -> None:
+    if isinstance(node, dict | list):
+        node[key] = child
+    else:
+        object.__setattr__(node, key, child)  # also in a frozen dataclass
+
+
 def _containers(node: Any, structure: Any) -> Iterator[Any]:
     if isinstance(structure, tuple):
         yield node
@@ -117,8 +124,5 @@ def _rebuild(node: Any, structure: Any, tensors: Sequence[Tensor], values: Itera
     if isinstance(node, tuple):
         return tuple.__new__(kind, new)
     for key, child in zip(keys, new, strict=True):
-        if isinstance(node, dict | list):
-            node[key] = child
-        else:
-            object.__setattr__(node, key, child)  # also in a frozen dataclass
+        set_child(node, key, child)
     return node

@@ -6,7 +6,7 @@ Sentence-transformers' models add their embeddings to the dict of features, for 
 from typing import Any, NamedTuple
 
 from orchestrator.runtime.backend.torch_private import is_pytree_node
-from orchestrator.runtime.backend.trees import Tree, children_of
+from orchestrator.runtime.backend.trees import Tree, children_of, set_child
 from orchestrator.runtime.capture.recording.hazards import Hazard
 
 
@@ -51,13 +51,11 @@ def repeat_writes(writes: list[Write], call: Tree) -> None:
         container = containers[position]
         if isinstance(container, list):
             container[:] = items
-        elif isinstance(container, dict):
-            for key in removed:
+            continue
+        for key in removed:
+            if isinstance(container, dict):
                 del container[key]
-            for key, value in items.items():
-                container[key] = value
-        else:
-            for key in removed:
+            else:
                 object.__delattr__(container, key)
-            for key, value in items.items():
-                object.__setattr__(container, key, value)
+        for key, value in items.items():
+            set_child(container, key, value)
